@@ -1,0 +1,1 @@
+"""`python -m benchmarks` times torch-tiles beside its peers; `benchmarks.tune` searches tile sizes."""

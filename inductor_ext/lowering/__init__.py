@@ -1,0 +1,3 @@
+"""Our ops to Triton templates. Importing this registers the lowerings."""
+
+from inductor_ext.lowering import ops  # noqa: F401

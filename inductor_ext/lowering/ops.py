@@ -1,0 +1,101 @@
+"""Lower an op by running its planner on Inductor's buffers, and rendering each launch."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+from inductor_ext.passes import compiling_with_our_backend
+from torch_tiles.kernels.plan import Buffer, Operand, Plan, known
+from torch_tiles.kernels.target import tf32_allowed
+from torch_tiles.ops.library import implementations
+
+_SHARED_COUNTERS = 4096
+# Launches leave counters at zero, so a graph zeroes one set, once for each call.
+_counters: weakref.WeakKeyDictionary[Any, dict[torch.device, Any]] = weakref.WeakKeyDictionary()
+_ops = torch.ops.tiles
+# Their tiles are as long as a row, so a kernel serves one length; the eager op picks it.
+_STATIC_ONLY = (_ops.scored_softmax.default, _ops.scored_softmax_step.default, _ops.divide_rows.default)
+
+
+def _as_int(expr: Any) -> Any:
+    expr = V.graph.sizevars.simplify(sympy.sympify(expr))
+    return int(expr) if expr.is_number else V.graph.sizevars.shape_env.create_symintnode(expr, hint=None)
+
+
+def _describe(arg: Any, nodes: list[Any]) -> Any:
+    if isinstance(arg, list | tuple):
+        return tuple(_describe(item, nodes) for item in arg)
+    if isinstance(arg, ir.IRNode):
+        node = ir.ExternKernel.realize_input(arg)
+        if not ir.is_storage_and_layout(node):
+            node = ir.ExternKernel.copy_input(node)
+        ir.as_storage_and_layout(node, freeze=True)
+        nodes.append(node)
+        sizes, strides = (tuple(map(_as_int, part)) for part in (node.get_size(), node.get_stride()))
+        return Operand(len(nodes) - 1, sizes, strides, node.get_dtype(), not ir.is_unaligned(node))
+    return _as_int(arg) if isinstance(arg, sympy.Expr) else arg
+
+
+def _allocate(buffer: Buffer, device: torch.device) -> Any:
+    from inductor_ext.lowering.template import layout_of
+
+    operand, content = buffer
+    layout = layout_of(operand, device)
+    if content == "empty":
+        return lowering.empty_strided(layout.size, layout.stride, dtype=operand.dtype, device=device)
+    shared = content == "counters" and known(operand.sizes[0] <= _SHARED_COUNTERS)
+    by_device = _counters.setdefault(V.graph, {}) if shared else {}
+    if device not in by_device:
+        size = [_SHARED_COUNTERS] if shared else layout.size
+        zeros = lowering.full(size, 0, dtype=operand.dtype, device=device)
+        by_device[device] = ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(zeros))
+    return by_device[device]
+
+
+def _lower(op: Any, fallback: Any, *args: Any) -> Any:
+    node, implementation = V.graph.current_node, implementations[op]
+    examples = torch.fx.map_arg(node.args, lambda n: n.meta["val"])
+    target = compiling_with_our_backend() and implementation.target(*examples)
+    tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
+    if not target or (op in _STATIC_ONLY and not all(isinstance(n, int) for t in tensors for n in (*t.shape, *t.stride()))):
+        return fallback(*args)
+    from inductor_ext.lowering.template import render  # needs Triton
+
+    inputs: list[Any] = []
+    operands = _describe(args, inputs)
+    returned = node.meta["val"]
+    outputs = tuple(
+        Operand(len(inputs) + i, tuple(x.shape), x.stride(), x.dtype)
+        for i, x in enumerate(tree_leaves(returned))
+    )
+    plan = Plan(target, tf32_allowed(), len(inputs) + len(outputs))
+    implementation.planner(plan, outputs, *operands)
+
+    device, nodes = tensors[0].device, dict(enumerate(inputs))
+    produced = {launch.result.slot for launch in plan.launches} | {t.slot for _, t in plan.totals}
+    for buffer in [*plan.buffers, *(Buffer(output, "empty") for output in outputs)]:
+        if buffer.operand.slot not in produced:
+            nodes[buffer.operand.slot] = _allocate(buffer, device)
+    for launch in plan.launches:
+        nodes[launch.result.slot] = render(launch, nodes, device)
+    for parts, total in plan.totals:
+        axes = [i for i, n in enumerate(total.sizes) if known(n == 1)]
+        source = nodes[parts.slot]
+        source = source if isinstance(source, ir.TensorBox) else ir.TensorBox(source)
+        nodes[total.slot] = lowering.sum_(source, axes, keepdims=True) if axes else source
+    results = [nodes[output.slot] for output in outputs]
+    return results[0] if isinstance(returned, torch.Tensor) else results
+
+
+for _op in implementations:
+    _fallback = lowering.fallback_handler(_op, add_to_fallback_set=False)
+    _lowering = functools.wraps(_lower)(functools.partial(_lower, _op, _fallback))
+    lowering.register_lowering(_op, type_promotion_kind=None)(_lowering)

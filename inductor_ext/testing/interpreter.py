@@ -1,0 +1,148 @@
+"""Send CPU tensors down the Triton route, through Triton's interpreter."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_tiles.kernels import target
+
+
+def use_interpreter() -> None:
+    """For the rest of the process. Needs `TRITON_INTERPRET=1`, set before Triton is imported."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError("use_interpreter() needs TRITON_INTERPRET=1 in the environment")
+    import triton.language as tl
+    from torch._inductor import config
+
+    if type(tl.sum).__name__ != "InterpretedFunction":
+        raise RuntimeError("TRITON_INTERPRET=1 was set after Triton was imported; set it earlier")
+    _repair_triton()
+    config.cpu_backend = "triton"
+    target.overrides["cpu"] = target.INTERPRETER
+
+
+@functools.cache
+def _repair_triton() -> None:
+    import triton
+    from triton.runtime import interpreter
+
+    from inductor_ext.testing.targets import StandInDriver
+
+    triton.runtime.driver.set_active(StandInDriver("sm90"))
+    _repair_bfloat16(interpreter)
+    _repair_launches(interpreter)
+    _provide_libdevice(interpreter)
+
+
+def _repair_launches(interpreter: Any) -> None:
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched: dict[Any, Any] = {}
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)  # its `__index__` fails on one-element arrays in NumPy 2.4
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def patch_language_once(function: Any) -> Any:
+        """Every call of a helper would patch it again, which takes most of the time."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    def quiet_launch(*args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        with np.errstate(all="ignore"):  # a GPU computes on masked lanes too, silently
+            return launch(*args, **kwargs)
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+    interpreter._patch_lang = patch_language_once
+    interpreter.GridExecutor.__call__ = quiet_launch
+
+
+def _repair_bfloat16(interpreter: Any) -> None:
+    """The interpreter holds bfloat16 as uint16, and computes on those bits as integers."""
+    import triton.language as tl
+
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+
+    def is_bfloat16(x: Any) -> bool:
+        return isinstance(x, handle) and x.dtype.scalar == tl.bfloat16
+
+    def widen(x: Any) -> Any:
+        return handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_bfloat16(x) else x
+
+    def narrow(data: np.ndarray) -> Any:
+        return handle(torch.tensor(data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    def in_float32(method: Callable[..., Any], rounds: bool) -> Callable[..., Any]:
+        def call(self: Any, *args: Any) -> Any:
+            result = method(self, *map(widen, args))
+            narrows = rounds and is_bfloat16(args[0]) and result.data.dtype == np.float32
+            return narrow(result.data) if narrows else result
+
+        return call
+
+    def dot(self: Any, a: Any, b: Any, acc: Any, *_: Any) -> Any:
+        """Rounded once. NumPy's float32 product depends on the processor and on a row's place."""
+        product = a.data.astype(np.float64) @ b.data.astype(np.float64)
+        return handle((product + acc.data).astype(acc.data.dtype), acc.dtype.scalar)
+
+    cast = builder.cast_impl
+    builder.cast_impl = lambda self, x, to: narrow(widen(x).data) if to.scalar == tl.bfloat16 else cast(self, widen(x), to)
+    builder.get_bf16 = lambda self, value: narrow(np.array([value], np.float32))
+    builder.create_dot = in_float32(dot, rounds=False)
+    builder.binary_op = in_float32(builder.binary_op, rounds=True)
+    builder.unary_op = in_float32(builder.unary_op, rounds=True)
+
+
+_ALIASES = {
+    "cyl_bessel_i0": "i0",
+    "cyl_bessel_i1": "i1",
+    "fast_tanhf": "tanh",
+    "finitef": "isfinite",
+    "isfinited": "isfinite",
+    "j0": "bessel_j0",
+    "j1": "bessel_j1",
+    "mul_rn": "mul",
+    "nearbyint": "round",
+    "rcp_rn": "reciprocal",
+    "rint": "round",
+    "y0": "bessel_y0",
+    "y1": "bessel_y1",
+}
+_COMPOSED: dict[str, Callable[..., torch.Tensor]] = {
+    "fma": lambda a, b, c: (a.double() * b + c).to(a.dtype),
+    "ilogb": lambda x: torch.frexp(x).exponent - 1,
+    "llrint": lambda x: x.round().long(),
+    "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
+}
+
+
+def _provide_libdevice(interpreter: Any) -> None:
+    """Its functions return None in the interpreter. PyTorch has the same ones."""
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    types = {torch.bool: tl.int1, torch.int32: tl.int32, torch.int64: tl.int64}
+
+    def emulate(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            tensors = [x if isinstance(x, tl.tensor) else interpreter.interpreter_semantic.to_tensor(x) for x in args]
+            found = function(*(torch.tensor(x.handle.data) for x in tensors))
+            dtype = types.get(found.dtype) or (tl.float64 if found.dtype == torch.float64 else tl.float32)
+            kind = tl.block_type(dtype, list(found.shape)) if any(x.type.is_block() for x in tensors) else dtype
+            return tl.tensor(interpreter.TensorHandle(found.numpy(), dtype), kind)
+
+        return call
+
+    for name in [name for name in vars(libdevice) if not name.startswith("_")]:
+        alias = _ALIASES.get(name, name)
+        function = _COMPOSED.get(name) or getattr(torch, alias, None) or getattr(torch.special, alias, None)
+        if callable(function):
+            setattr(libdevice, name, emulate(function))

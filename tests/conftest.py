@@ -1,0 +1,37 @@
+"""One process tests one route, since Triton's interpreter can't share a process with its compiler.
+
+With TRITON_INTERPRET=1 that is the Triton route on CPU tensors. Otherwise it is the GPU if there
+is one, and the CPU route if not.
+"""
+
+import os
+
+import pytest
+import torch
+
+from tests.helpers import DEVICE, INTERPRETING, TRITON
+
+if INTERPRETING:
+    from inductor_ext.testing import use_interpreter
+
+    use_interpreter()
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+NEEDS = {"gpu": DEVICE == "cuda", "triton": TRITON, "once": not INTERPRETING}
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs(item):
+        return all(met for need, met in NEEDS.items() if item.get_closest_marker(need))
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()

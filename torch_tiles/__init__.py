@@ -1,0 +1,17 @@
+"""Tile-based attention, softmax and matmul ops, on Triton or on PyTorch's CPU kernels."""
+
+from torch_tiles.ops import flops  # noqa: F401
+from torch_tiles.ops.attention import attention, merge_attention
+from torch_tiles.ops.matmul import plane_vec_matmul, split_k_relay
+from torch_tiles.ops.softmax import SoftmaxState, softmax, softmax_finish, softmax_tile
+
+__all__ = [
+    "SoftmaxState",
+    "attention",
+    "merge_attention",
+    "plane_vec_matmul",
+    "softmax",
+    "softmax_finish",
+    "softmax_tile",
+    "split_k_relay",
+]

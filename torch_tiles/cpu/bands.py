@@ -1,0 +1,112 @@
+"""Cut attention into bands of query rows, each with the runs of keys that it can see."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_tiles.score.evaluate import Box, evaluate
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.masking import masking_of
+from torch_tiles.score.tile_states import FULL, PARTIAL, SKIPPED, TILE, state_of, states_shape
+
+_MOST_SCORES = 1 << 22  # in a band of one head, which bounds the memory
+
+
+class Piece(NamedTuple):
+    keys: slice
+    full: bool
+
+
+class Band(NamedTuple):
+    box: Box
+    pieces: list[Piece]
+
+    @property
+    def width(self) -> int:
+        return sum(piece.keys.stop - piece.keys.start for piece in self.pieces)
+
+    def columns(self) -> Iterator[tuple[Piece, slice]]:
+        """Each piece with its place among the band's keys."""
+        start = 0
+        for piece in self.pieces:
+            stop = start + piece.keys.stop - piece.keys.start
+            yield piece, slice(start, stop)
+            start = stop
+
+    def runs(self) -> list[slice]:
+        """The pieces, joined where they touch."""
+        runs: list[slice] = []
+        for keys, _ in self.pieces:
+            if runs and runs[-1].stop == keys.start:
+                keys = slice(runs.pop().start, keys.stop)
+            runs.append(keys)
+        return runs
+
+
+def tile_states(score: Expr, box: Box) -> Tensor:
+    """Of the whole matrix, in strips so that no square temporary is made."""
+    shape = tuple(part.stop for part in box.slices)
+    batch, heads, down, across = states_shape(score, shape)
+    state = state_of(score)
+    step = max(1, 4 * _MOST_SCORES // max(batch * heads * shape[3] * TILE, 1))
+    strips = []
+    for first in range(0, max(down, 1), step):
+        rows = slice(first * TILE, min((first + step) * TILE, shape[2]))
+        strip = evaluate(state, box.along(2, rows))
+        strips.append(strip.expand(batch, heads, min(step, down - first), across))
+    return torch.cat(strips, 2)
+
+
+@functools.lru_cache(256)
+def _index_states(score: Expr, shape: tuple[int, ...], sizes: tuple[int, ...]) -> np.ndarray:
+    return tile_states(score, Box.whole(shape, (), sizes, torch.device("cpu"))).numpy()
+
+
+def bands(score: Expr, box: Box, states: Tensor | None, rows: int) -> Iterator[Band]:
+    """Bands of at least `rows` rows, a multiple of TILE; taller where their keys are the same."""
+    batch, heads, height, length = shape = tuple(part.stop for part in box.slices)
+    hides = masking_of(score).hides
+    if not hides or box.device.type != "cpu" or max(height, length) <= TILE:
+        grid = np.full((1, *states_shape(score, shape)[2:]), PARTIAL if hides else FULL, np.int8)
+    else:
+        if states is not None:
+            table = states.numpy()
+        elif state_of(score).has_loads:
+            table = tile_states(score, box).numpy()
+        else:
+            table = _index_states(score, shape, tuple(box.sizes))
+        grid = _coarsen(table, 1, table.shape[1])[:, 0]
+    grid = _coarsen(grid, 1, rows // TILE)
+    tallest = max(1, _MOST_SCORES // (length * rows))
+    for entries, matrix in _equal_runs(grid, batch):
+        part = box.along(0, entries if len(grid) > 1 else slice(0, batch))
+        for steps, row in _equal_runs(matrix, tallest):
+            pieces = [
+                Piece(slice(tiles.start * TILE, min(tiles.stop * TILE, length)), state == FULL)
+                for tiles, state in _equal_runs(row, length)
+                if state != SKIPPED
+            ]
+            yield Band(part.along(2, slice(steps.start * rows, min(steps.stop * rows, height))), pieces)
+
+
+def _coarsen(states: np.ndarray, axis: int, factor: int) -> np.ndarray:
+    if factor == 1:
+        return states
+    starts = np.arange(0, states.shape[axis], factor)
+    low, high = (f.reduceat(states, starts, axis) for f in (np.minimum, np.maximum))
+    return np.where(low == high, low, PARTIAL)
+
+
+def _equal_runs(items: np.ndarray, longest: int) -> Iterator[tuple[slice, np.ndarray]]:
+    changes = (items[1:] != items[:-1]).any(tuple(range(1, items.ndim)))
+    edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(items)]
+    for start, stop in itertools.pairwise(edges):
+        for first in range(start, stop, longest):
+            yield slice(first, min(first + longest, stop)), items[start]

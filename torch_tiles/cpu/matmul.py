@@ -1,0 +1,42 @@
+"""The matrix products in PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from torch_tiles.score.expr import wide
+
+_ROWS, _DEPTH = 16, 64
+
+
+def matmul(
+    x: Tensor, w: Tensor, bias: Tensor | None, splits: int | None, interleaved: bool, dtype: torch.dtype
+) -> Tensor:
+    if splits is not None and x.numel() and w.numel():
+        out = _in_runs(x.to(wide(x.dtype)), w.to(wide(x.dtype)), splits, interleaved)
+    elif dtype != x.dtype:
+        out = x.to(wide(x.dtype)) @ w.to(wide(x.dtype))
+    elif x.shape[:2] != (1, 1):
+        out = x @ w
+    elif bias is None or bias.dtype != dtype:
+        out = (x[0, 0] @ w[0, 0])[None, None]
+    else:
+        return torch.addmm(bias[0, 0], x[0, 0], w[0, 0])[None, None]
+    return (out if bias is None else out + bias).to(dtype).contiguous()
+
+
+def _in_runs(x: Tensor, w: Tensor, splits: int, interleaved: bool) -> Tensor:
+    """BLAS sums in an order that depends on the shape, so every call gets the same number of rows."""
+    height, length = x.shape[2:]
+    tiles = torch.arange(length, device=x.device) // _DEPTH
+    count = -(-length // _DEPTH)
+    owners = tiles % splits if interleaved else tiles // -(-count // splits)
+    x = torch.nn.functional.pad(x, (0, 0, 0, -height % _ROWS))
+    out = x.new_zeros(*x.shape[:3], w.shape[3])
+    for run in range(min(splits, count)):
+        k = (owners == run).nonzero()[:, 0]
+        for rows, weights, total in zip(*(t.flatten(0, 1) for t in (x[..., k], w[:, :, k].contiguous(), out))):
+            for block, sums in zip(rows.split(_ROWS), total.split(_ROWS)):
+                sums += block.clone(memory_format=torch.contiguous_format) @ weights
+    return out[:, :, :height]

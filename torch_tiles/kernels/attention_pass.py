@@ -1,0 +1,123 @@
+"""What the forward and the two backward passes of attention plan alike."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_tiles.kernels import attention_tiles
+from torch_tiles.kernels.attention_tiles import Pass, Problem, Tiles
+from torch_tiles.kernels.plan import Given, Launch, Operand, Plan, hint, known, power_of_two
+from torch_tiles.kernels.tile_map import plan_lists
+from torch_tiles.score import expr as E
+from torch_tiles.score.derivative import gradients, varies_along
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.masking import masking_of, split_factor
+from torch_tiles.score.program import Program
+from torch_tiles.score.spans import key_span, query_span
+from torch_tiles.score.triton_source import Generated, generate
+from torch_tiles.tile.attention import AttentionSettings
+
+
+class Site(NamedTuple):
+    query: Operand
+    key: Operand
+    value: Operand
+    program: Program
+    captures: tuple[Operand, ...]
+    sizes: tuple[int, ...]
+    states: Operand | None
+
+
+class AttentionPass(NamedTuple):
+    tiles: Tiles
+    settings: AttentionSettings
+    program: Generated
+    given: Given
+    lists: tuple[Operand, ...]
+    factor: float
+    dead_below: float
+
+    def launch(self, body: Any, args: tuple[Any, ...], programs: int, result: Operand, writes: tuple[Operand, ...]) -> Launch:
+        return Launch(
+            body, (*args, self.given), programs, result, self.settings, self.program, writes,
+            self.tiles.warps, self.tiles.stages,
+        )  # fmt: skip
+
+
+def _suits_tma(x: Operand) -> bool:
+    *outer, inner = x.strides
+    in_step = all(known(step * x.dtype.itemsize % 16 == 0) for step in outer)
+    return x.aligned and in_step and known(inner == 1) and known(outer[-1] != 0)
+
+
+def plan_pass(
+    plan: Plan,
+    site: Site,
+    kind: Pass,
+    walked: tuple[Operand, Operand],
+    packed: int = 1,
+    tables: tuple[Expr, ...] = (),
+) -> AttentionPass:
+    """`walked` are the two operands that the loop reads tile by tile."""
+    program, masking = site.program, masking_of(site.program.score)
+    batch, heads, height, key_size = site.query.sizes
+    length, value_size = site.value.sizes[2:]
+    key_size, value_size = int(key_size), int(value_size)
+    key_width, value_width = (max(16, power_of_two(n)) for n in (key_size, value_size))
+    dtype, by_keys = site.query.dtype, kind == "key gradient"
+    square = [e for e in E.walk(*program.roots) if e.op in E.LOADS and e.is_square]
+    longest = length if isinstance(length, int) else max(hint(length), 4096)  # a cache grows
+    problem = Problem(
+        kind, key_width, value_width, dtype.itemsize, hint(height) * packed, longest,
+        hint(batch * heads) // packed, masking.hides, sum(e.dtype.itemsize for e in square),
+    )  # fmt: skip
+    tiles = attention_tiles.choose(plan.target, problem)
+
+    span = (query_span if by_keys else key_span)(program.score)
+    walk = "all" if not masking.hides else "span" if span else "listed" if site.states else "masked"
+    lists: tuple[Operand, ...] = ()
+    if walk == "listed" and site.states:
+        if by_keys:
+            lists = plan_lists(plan, site.states.mT, length, height, tiles.keys, tiles.queries)
+        else:
+            lists = plan_lists(plan, site.states, height, length, tiles.queries, tiles.keys)
+
+    # Folding loses accuracy in proportion to the score, which only 16-bit inputs can afford.
+    scaled = dtype in E.HALVES and not masking.inner.has_loads and masking.inner.reads == {"score"}
+    inner, factor = split_factor(masking.inner) if scaled else (masking.inner, 1.0)
+    parts = {"inner": (inner,), "masked": (program.score,)}
+    if program.weight:
+        parts["weight"] = (program.weight,)
+    if span:
+        parts["span"] = span.limits()
+    if kind not in ("forward", "decode"):
+        leaves = (E.score(), *tables)
+        parts["inner gradients"] = gradients(masking.inner, leaves)
+        parts["masked gradients"] = gradients(program.score, leaves)
+    generated = generate(tuple(parts.items()), dtype in E.HALVES and plan.target.generation > 0)
+
+    # NaN rows are NaN whatever is skipped, but their gradients reach every key.
+    spreads_nan = program.nan_rows and "gradient" in kind
+    ragged = not known((height % tiles.queries if by_keys else length % tiles.keys) == 0)
+    settings = AttentionSettings(
+        tiles.queries, tiles.keys, key_size, value_size, key_width, value_width,
+        precision=plan.precision(dtype),
+        tma=tiles.tma and all(map(_suits_tma, walked)),
+        walk=walk,
+        partial=masking.hides or ragged,
+        scaled=scaled,
+        weighted=program.weight is not None,
+        nan_rows=program.nan_rows,
+        revisit=walk != "all" and (masking.dead_below > -math.inf or spreads_nan),
+        packed=packed,
+        runs=tiles.runs,
+        tables=tuple(map(varies_along, tables)),
+    )  # fmt: skip
+    given = Given(site.captures, site.sizes, generated.numbers, (height, length))
+    dead_below = max(masking.dead_below, -torch.finfo(torch.float32).max / 2)
+    return AttentionPass(tiles, settings, generated, given, lists, factor, dead_below)
+
+

@@ -1,0 +1,48 @@
+"""The plan of the plane-vec matmul and the split-K relay."""
+
+from __future__ import annotations
+
+import torch
+
+from torch_tiles.kernels import matmul_tiles
+from torch_tiles.kernels.plan import Operand, Plan, ceil_div, hint, known, optional
+from torch_tiles.tile.matmul import MatmulSettings, matmul
+
+# Folding is faster, but keeps every run's part. Past this many elements, runs take turns instead.
+MOST_FOLDED = 1 << 22
+
+
+def plan_matmul(
+    plan: Plan,
+    outputs: tuple[Operand],
+    x: Operand,
+    w: Operand,
+    bias: Operand | None,
+    splits: int | None,
+    interleaved: bool,
+    *_: object,
+) -> None:
+    *lead, height, length = x.sizes
+    width, matrices = w.sizes[3], lead[0] * lead[1]
+    # A symbolic height is 2 or more, so a hint of 1 is exact.
+    problem = matmul_tiles.Problem(
+        *map(hint, (matrices, height, width, length)), x.dtype.itemsize, hint(w.strides[2]) == 1
+    )
+    tiles = matmul_tiles.choose(plan.target, problem, splits)
+    down = ceil_div(height, tiles.rows)
+    boxes, area = matrices * down * ceil_div(width, tiles.columns), tiles.rows * tiles.columns
+    turns = tiles.runs > 1 and hint(boxes) * tiles.runs * area > MOST_FOLDED
+    relayed: tuple[Operand, ...] = ()
+    if tiles.runs > 1:
+        carry = plan.buffer([boxes, 1 if turns else tiles.runs, area])
+        relayed = (carry, plan.buffer([boxes * (1 + turns)], torch.int32, "counters"))
+    settings = MatmulSettings(
+        tiles.rows, tiles.columns, tiles.depth, tiles.runs, interleaved, turns,
+        ragged=not known(length % tiles.depth == 0),
+        precision=plan.precision(x.dtype),
+        eviction="evict_first" if hint(down) == 1 else "",
+    )  # fmt: skip
+    plan.launch(
+        matmul, (x, w, optional(bias), relayed), boxes * tiles.runs, outputs[0], settings,
+        warps=tiles.warps, stages=tiles.stages,
+    )  # fmt: skip

@@ -1,0 +1,44 @@
+"""The plans that build a tile map on the device, and that list its tiles for one kernel."""
+
+from __future__ import annotations
+
+import torch
+
+from torch_tiles.kernels.plan import Given, Operand, Plan, ceil_div, known
+from torch_tiles.score import expr as E
+from torch_tiles.score.program import parse
+from torch_tiles.score.tile_states import TILE, state_of
+from torch_tiles.score.triton_source import generate
+from torch_tiles.tile.mask import MapSettings, classify_tiles, list_tiles
+
+
+def plan_tile_states(
+    plan: Plan,
+    outputs: tuple[Operand],
+    anchor: Operand,
+    program: str,
+    captures: tuple[Operand, ...],
+    sizes: tuple[int, ...],
+    shape: tuple[int, int, int, int],
+) -> None:
+    (states,) = outputs
+    state = state_of(parse(program).score)
+    generated = generate((("state", (state,)),), False)
+    rows = next(n for n in (1, 16, TILE) if n == TILE or known(shape[2] <= n))
+    whole = any(e.op.startswith("tile_") and e.is_square for e in E.walk(state))
+    batch = 128 // rows if whole and rows > 1 else 32
+    programs = states.sizes[0] * states.sizes[1] * states.sizes[2] * ceil_div(states.sizes[3], batch)
+    args = (states.sizes, Given(captures, sizes, generated.numbers, shape[2:]))
+    plan.launch(classify_tiles, args, programs, states, MapSettings(rows, TILE, batch), generated)
+
+
+def plan_lists(
+    plan: Plan, states: Operand, height: int, length: int, rows: int, columns: int
+) -> tuple[Operand, Operand]:
+    """For each band of `rows`, the counts and the list of its tiles of `columns`."""
+    lead = (*states.sizes[:2], ceil_div(height, rows))
+    counts = plan.buffer([*lead, 2], torch.int32)
+    entries = plan.buffer([*lead, ceil_div(length, columns)], torch.int32)
+    settings, programs = MapSettings(rows, columns, 256), lead[0] * lead[1] * lead[2]
+    plan.launch(list_tiles, (states, entries, length), programs, counts, settings, writes=(entries,))
+    return counts, entries

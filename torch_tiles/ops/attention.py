@@ -1,0 +1,223 @@
+"""`attention` and `merge_attention`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiles.cpu.softmax import finish, weigh
+from torch_tiles.ops import checks
+from torch_tiles.ops.library import define_composite
+from torch_tiles.ops.scored_attention import needs_tile_states, scored_attention, tile_states
+from torch_tiles.ops.softmax import SoftmaxState, check_state
+from torch_tiles.score import expr as E
+from torch_tiles.score import variants
+from torch_tiles.score.program import Program
+
+_NO_LIMIT = E.MAX_INDEX - 1
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    query_offset: int | Tensor = 0,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_state: bool = False,
+) -> Any:
+    """`F.scaled_dot_product_attention`, with windows, soft-capping, sinks and tile skipping.
+
+    Query `i` stands at key position `i + query_offset` for `is_causal` and for the inclusive
+    `window=(left, right)`. The order is scale, `softcap`, masks. `sinks`, one for each head, is
+    one more logit in each row's sum. A row with no visible key is zero. Returns the output, or
+    with `return_state` the output and the rows' `SoftmaxState`.
+    """
+    checks.tensors(2, query=query, key=key, value=value)
+    checks.same_dtype(query=query, key=key, value=value)
+    lead = _leading_shape(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        checks.tensor("attn_mask", attn_mask, (torch.bool, *checks.FLOATS), query)
+        checks.broadcasts_to("attn_mask", attn_mask, (*lead, query.shape[-2], key.shape[-2]))
+    _check_numbers(dropout_p, scale, softcap)
+    offsets = query_offset if isinstance(query_offset, Tensor) else None
+    if offsets is None:
+        checks.position("query_offset", query_offset)
+    else:
+        checks.tensor("query_offset", offsets, (torch.int32, torch.int64), query)
+        checks.broadcasts_to("query_offset", offsets, lead[:1])
+    if sinks is not None:
+        checks.tensor("sinks", sinks, checks.FLOATS, query)
+        if sinks.shape != (lead[-1] if lead else 1,):
+            raise ValueError(f"sinks must have shape [heads] = {lead[-1:] or [1]}, got {list(sinks.shape)}")
+    out, m, l = _attention(
+        query, key, value, attn_mask, dropout_p, bool(is_causal), scale, bool(enable_gqa),
+        query_offset if offsets is None else 0, offsets, _window_limits(window), softcap, sinks,
+        bool(return_state),
+    )  # fmt: skip
+    return (out, SoftmaxState(m, l)) if return_state else out
+
+
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[int]:
+    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise ValueError(
+            "query and key must have one head size, and key and value one length; got query "
+            f"{list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"
+        )
+    checks.position("the length of query", query.shape[-2])
+    checks.position("the length of key", key.shape[-2])
+    shapes = [list(t.shape[:-2]) for t in (query, key, value)]
+    if enable_gqa and shapes[0]:
+        for name, shape in zip(("key", "value"), shapes[1:]):
+            if shape and shape[-1] != shapes[0][-1]:
+                if shape[-1] == 0 or shapes[0][-1] % shape[-1]:
+                    raise ValueError(f"{name}'s {shape[-1]} heads must divide query's {shapes[0][-1]}")
+                shape[-1] = 1
+    what = "the leading axes of query, key and value" + ("" if enable_gqa else " (enable_gqa is off)")
+    return checks.common_shape(what, *shapes)
+
+
+def _check_numbers(dropout_p: float, scale: float | None, softcap: float | None) -> None:
+    checks.number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    if scale is not None:
+        checks.number("scale", scale)
+    if softcap is not None:
+        checks.number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap must be positive, got {softcap}")
+
+
+def _window_limits(window: Any) -> list[int]:
+    if window is None:
+        return []
+    checks.pair("window", window)
+    limits = [_NO_LIMIT if side is None else side for side in window]
+    for side in limits:
+        checks.position("window", side)
+        if side < 0:
+            raise ValueError(f"window's sides must be at least 0, or None for no limit; got {window}")
+    return limits
+
+
+@functools.lru_cache(1024)
+def _program(
+    dtype: torch.dtype,
+    scale: float,
+    softcap: float | None,
+    is_causal: bool,
+    windowed: bool,
+    mask: variants.Layout | None,
+    offsets: variants.Layout | None,
+    dropout_p: float,
+) -> Program:
+    """Captures are the mask, offsets and seed that are present; sizes are offset, left, right."""
+    score = E.score(dtype) * scale if softcap is None else variants.softcapped(E.score(dtype), scale, softcap)
+    slots = iter(range(3))
+    if mask:
+        score = variants.with_mask(score, variants.captured(next(slots), mask))
+    position = E.Q + (E.cast(variants.captured(next(slots), offsets), torch.int64) if offsets else E.size(0))
+    if is_causal:
+        score = variants.hide(score, position >= E.K)
+    if windowed:
+        score = variants.hide(score, (position - E.size(1) <= E.K) & (position + E.size(2) >= E.K))
+    return Program(score, variants.dropout(dropout_p, next(slots), score.dtype) if dropout_p else None)
+
+
+def _share_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    heads = math.lcm(key.shape[1], value.shape[1]) if key.shape[1] != value.shape[1] else None
+    if heads is None:
+        return key, value
+    key, value = (x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2) for x in (key, value))
+    return key, value
+
+
+def _decompose(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    offset: int,
+    offsets: Tensor | None,
+    window: Sequence[int],
+    softcap: float | None,
+    sinks: Tensor | None,
+    exact_state: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    lead = _leading_shape(query, key, value, enable_gqa)
+    query = checks.as_4d(checks.autocast(query), lead, expand=True)
+    key, value = (
+        checks.as_4d(checks.autocast(x), [*lead[:-1], *x.shape[-3:-2]] if x.dim() > 2 else [*lead[:-1], 1], expand=True)
+        for x in (key, value)
+    )
+    key, value = _share_heads(key, value)
+    if mask is not None:
+        mask = checks.as_4d(mask, lead)
+        if not mask.requires_grad:  # an expanded mask needs one tile map, not one for each head
+            mask = mask[tuple(slice(0, 1) if step == 0 else slice(None) for step in mask.stride())]
+    if offsets is not None:
+        offsets = checks.as_4d(offsets.reshape(-1, *[1] * (max(len(lead), 1) + 1)), lead)
+    scale = max(int(query.shape[3]), 1) ** -0.5 if scale is None else scale
+    layouts = (None if t is None else variants.layout_of(t) for t in (mask, offsets))
+    program = _program(query.dtype, scale, softcap, is_causal, bool(window), *layouts, dropout_p)
+    seed = variants.draw_seed(query.device) if dropout_p else None
+    captures = [t for t in (mask, offsets, seed) if t is not None]
+    sizes, states = [offset, *window], None
+    training = torch.is_grad_enabled() and (key.requires_grad or value.requires_grad)
+    if needs_tile_states(program, query, key, value, training):
+        shape = [*query.shape[:3], key.shape[2]]
+        states = tile_states(query.detach(), program.text, [t.detach() for t in captures], sizes, shape)
+    if sinks is not None:
+        sinks = sinks[:, None].expand(query.shape[:3])
+    # As SDPA does, follow the query's layout: the caller is about to undo its transpose.
+    token_major = len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
+    out, m, l = scored_attention(
+        query, key, value, program.text, captures, sizes, states, sinks, token_major, exact_state
+    )
+    return checks.with_lead(out, lead), checks.with_lead(m, lead), checks.with_lead(l, lead)
+
+
+_attention = define_composite(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout_p,"
+    " bool is_causal, float? scale, bool enable_gqa, SymInt offset, Tensor? offsets,"
+    " SymInt[] window, float? softcap, Tensor? sinks, bool exact_state)"
+    " -> (Tensor, Tensor, Tensor)",
+    _decompose,
+)
+
+
+def merge_attention(outputs: Sequence[Tensor], states: Sequence[SoftmaxState]) -> tuple[Tensor, SoftmaxState]:
+    """The output and state over all keys, from those of each shard of the keys."""
+    if not outputs or len(outputs) != len(states):
+        raise ValueError(f"outputs and states need one entry for each shard, got {len(outputs)} and {len(states)}")
+    checks.tensors(1, **{f"outputs[{i}]": out for i, out in enumerate(outputs)})
+    for i, (out, state) in enumerate(zip(outputs, states)):
+        if (out.shape, out.dtype) != (outputs[0].shape, outputs[0].dtype):
+            raise ValueError(
+                f"outputs[{i}] is {out.dtype} {list(out.shape)}, "
+                f"but outputs[0] is {outputs[0].dtype} {list(outputs[0].shape)}"
+            )
+        check_state(f"states[{i}]", state, out)
+    maxima, sums = (torch.stack(parts) for parts in zip(*states))
+    m = maxima.amax(0)
+    shares = sums * weigh(maxima, m)
+    l = shares.sum(0)
+    acc = (torch.stack(list(outputs)) * shares[..., None]).sum(0)
+    return finish(acc, l).to(outputs[0].dtype), SoftmaxState(m, l)

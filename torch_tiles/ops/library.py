@@ -1,0 +1,171 @@
+"""How an op is declared: once, for every device and every transform."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torch_tiles.kernels.target import Target, target_of
+
+_library = torch.library.Library("tiles", "DEF")
+_UNDER_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Implementation(NamedTuple):
+    allocate: Callable[..., Any]  # the outputs, unfilled: the fake kernel too
+    portable: Callable[..., Any]  # in PyTorch
+    planner_name: str  # imported on first use, since it needs Triton
+    suits_kernel: Callable[..., bool]
+
+    @property
+    def planner(self) -> Callable[..., None]:
+        return _resolve(f"torch_tiles.kernels.{self.planner_name}")
+
+    def target(self, *args: Any) -> Target | None:
+        """Where the Triton kernel would run these arguments, if it takes them."""
+        target = target_of(args[0].device)
+        return target if target and self.suits_kernel(*args) else None
+
+    def __call__(self, *args: Any) -> Any:
+        target = self.target(*args)
+        if target is None:
+            with torch._C._DisableAutocast():
+                return self.portable(*args)
+        outputs = self.allocate(*args)
+        listed = [outputs] if isinstance(outputs, Tensor) else outputs
+        _resolve("torch_tiles.kernels.eager:run")(self.planner, target, listed, *args)
+        return outputs
+
+
+_resolve = functools.cache(pkgutil.resolve_name)
+implementations: dict[Any, Implementation] = {}
+
+
+class Gradient(NamedTuple):
+    # (ctx, args, outputs) -> the tensors to save
+    save: Callable[..., Sequence[Tensor | None]]
+    # (ctx, *output gradients) -> one gradient for each argument, a list for a list of tensors.
+    # `ctx.needs` is laid out the same way.
+    backward: Callable[..., Sequence[Any]]
+
+
+def define(
+    schema: str,
+    implementation: Implementation,
+    gradient: Gradient | None,
+    vmap: Callable[..., Any] | None = None,
+) -> Any:
+    """An op with a kernel. `vmap(op, size, dims, *args)` may return None to be looped."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    op = getattr(torch.ops.tiles, name).default
+    implementations[op] = implementation
+    _library.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, implementation.allocate, lib=_library)
+    recorded = _as_function(op, gradient, vmap)
+
+    def with_autograd(*args: Any) -> Any:
+        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return recorded(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    _library.impl(name, with_autograd, "Autograd")
+    _library.impl(name, recorded, _UNDER_TORCH_FUNC)
+    return op
+
+
+def define_composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """An op made of others. Dynamo sees one call, and everything after it sees the parts."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    _library.impl(name, function, _UNDER_TORCH_FUNC)
+    op = getattr(torch.ops.tiles, name).default
+
+    def call(*args: Any) -> Any:
+        return op(*args) if torch.compiler.is_compiling() else function(*args)
+
+    return call
+
+
+def _as_function(op: Any, gradient: Gradient | None, vmap: Callable[..., Any] | None) -> Callable[..., Any]:
+    """The op as an `autograd.Function`, which unlike `register_autograd` works under `torch.func`.
+
+    Functions don't look inside lists, so the op's one list of tensors goes last, unpacked.
+    """
+    types = [str(argument.type) for argument in op._schema.arguments]
+    count = len(types)
+    at = types.index("List[Tensor]") if "List[Tensor]" in types else None
+
+    def unpack(args: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(args) if at is None else (*args[:at], None, *args[at + 1 :], *args[at])
+
+    def pack(flat: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(flat) if at is None else (*flat[:at], list(flat[count:]), *flat[at + 1 : count])
+
+    def forward(*flat: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            outputs = op(*pack(flat))
+        return tuple(outputs) if isinstance(outputs, list) else outputs
+
+    def setup_context(ctx: Any, flat: Sequence[Any], outputs: Any) -> None:
+        if gradient:
+            ctx.save_for_backward(*gradient.save(ctx, pack(flat), outputs))
+
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
+        if not gradient:
+            raise NotImplementedError(
+                f"{op.name()} has no derivative, so attention has no second derivative; "
+                "write the attention in PyTorch to get one"
+            )
+        ctx.needs = pack(ctx.needs_input_grad)
+        return unpack(gradient.backward(ctx, *upstream))
+
+    def jvp(*_: Any) -> None:
+        raise NotImplementedError(f"{op.name()} has no forward-mode derivative; use reverse mode")
+
+    def batched(info: Any, dims: Sequence[Any], *flat: Any) -> tuple[Any, int]:
+        dims = [dim if isinstance(dim, int) else None for dim in dims]
+        outputs = vmap and vmap(op, info.batch_size, pack(dims), *pack(flat))
+        if outputs is None:
+            each = [
+                op(*pack([x if dim is None else x.select(dim, i) for x, dim in zip(flat, dims)]))
+                for i in range(info.batch_size)
+            ]
+            single = isinstance(each[0], Tensor)
+            outputs = torch.stack(each) if single else tuple(map(torch.stack, zip(*each)))
+        return outputs, 0
+
+    methods = dict(forward=forward, setup_context=setup_context, backward=backward, jvp=jvp, vmap=batched)
+    function: Any = type(op._opname, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()})
+    returns_list = str(op._schema.returns[0].type) == "List[Tensor]"
+
+    def recorded(*args: Any) -> Any:
+        outputs = function.apply(*unpack(args))
+        return list(outputs) if returns_list else outputs
+
+    return recorded
+
+
+def fold_into_batch(op: Any, size: int, dims: Sequence[Any], *args: Any) -> Any:
+    """A vmap rule for ops whose tensors all lead with the batch. Captures are left to the loop."""
+    if any(isinstance(arg, list) and any(isinstance(x, Tensor) for x in arg) for arg in args):
+        return None
+    batch = args[0].shape[1 if dims[0] == 0 else 0]
+
+    def fold(x: Any, dim: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        x = x[None] if dim is None else x.movedim(dim, 0)
+        return x.expand(size, batch, *x.shape[2:]).flatten(0, 1)
+
+    outputs = op(*map(fold, args, dims))
+    if isinstance(outputs, Tensor):
+        return outputs.unflatten(0, (size, batch))
+    return tuple(x.unflatten(0, (size, batch)) for x in outputs)

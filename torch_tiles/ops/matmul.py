@@ -1,0 +1,105 @@
+"""`plane_vec_matmul` and `split_k_relay`, which share one kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiles.cpu import matmul as cpu
+from torch_tiles.ops import checks
+from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, define_composite, fold_into_batch
+
+SPREADS = ("contiguous", "interleaved")
+MOST_SPLITS = 1024
+
+
+def plane_vec_matmul(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """`x[..., M, K] @ w[..., K, N] + bias`, accumulated in float32 and tuned for 1 to 16 rows."""
+    _check({"x": x, "w": w}, bias, out_dtype)
+    return _matmul(x, w, bias, None, False, out_dtype)
+
+
+def split_k_relay(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    splits: int | None = None,
+    spread: str = "contiguous",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`a @ b + bias` in one launch, with K dealt to `splits` runs that are summed in order.
+
+    With `splits` given, the bits of a row don't depend on the other rows.
+    """
+    _check({"a": a, "b": b}, bias, out_dtype)
+    if splits is not None:
+        checks.position("splits", splits)
+        if splits < 1:
+            raise ValueError(f"splits must be at least 1, got {splits}")
+    if spread not in SPREADS:
+        raise ValueError(f"spread must be one of {SPREADS}, got {spread!r}")
+    return _matmul(a, b, bias, splits, spread == "interleaved", out_dtype)
+
+
+def _check(operands: dict[str, Tensor], bias: Tensor | None, out_dtype: Any) -> None:
+    checks.tensors(2, **operands)
+    checks.same_dtype(**operands)
+    checks.out_dtype(out_dtype)
+    (left, x), (right, w) = operands.items()
+    if x.shape[-1] != w.shape[-2]:
+        raise ValueError(f"{left} {list(x.shape)} and {right} {list(w.shape)} must agree in K")
+    lead = checks.common_shape(f"the leading axes of {left} and {right}", x.shape[:-2], w.shape[:-2])
+    if bias is not None:
+        checks.tensor("bias", bias, checks.FLOATS, x)
+        checks.broadcasts_to("bias", bias, (*lead, x.shape[-2], w.shape[-1]))
+
+
+def _decompose(x: Tensor, w: Tensor, bias: Tensor | None, splits: int | None, interleaved: bool, dtype: Any) -> Tensor:
+    x, w = checks.autocast(x), checks.autocast(w)
+    lead = checks.common_shape("the operands", x.shape[:-2], w.shape[:-2])
+    shape = (*lead, x.shape[-2], w.shape[-1])
+    if lead and all(n == 1 for n in w.shape[:-2]) and (bias is None or bias.dim() < 2):
+        x, w, lead = x.flatten(0, -2), w.view(w.shape[-2:]), []  # one pass over the weights
+    x, w = checks.as_4d(x, lead, expand=True), checks.as_4d(w, lead, expand=True)
+    if bias is not None:
+        bias = checks.as_4d(bias, lead).expand(*x.shape[:3], w.shape[3])
+    splits = splits and min(splits, MOST_SPLITS)
+    return relayed_matmul(x, w, bias, splits, interleaved, dtype or x.dtype).view(shape)
+
+
+_matmul = define_composite(
+    "matmul(Tensor x, Tensor w, Tensor? bias, int? splits, bool interleaved,"
+    " ScalarType? out_dtype) -> Tensor",
+    _decompose,
+)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
+    x, w, bias = ctx.saved_tensors
+    d_out = upstream.to(x.dtype)
+    d_x, d_w = d_out @ w.mT if ctx.needs[0] else None, x.mT @ d_out if ctx.needs[1] else None
+    return [d_x, d_w, upstream.to(bias.dtype) if ctx.needs[2] else None, None, None, None]
+
+
+def _suits_kernel(x: Tensor, w: Tensor, *_: Any) -> bool:
+    return x.dtype in KERNEL_DTYPES and x.numel() != 0 and w.numel() != 0
+
+
+# All tensors are 4-d, and expanded to one batch.
+relayed_matmul = define(
+    "relayed_matmul(Tensor x, Tensor w, Tensor? bias, int? splits, bool interleaved,"
+    " ScalarType out_dtype) -> Tensor",
+    Implementation(
+        lambda x, w, *rest: x.new_empty(*x.shape[:3], w.shape[3], dtype=rest[-1]),
+        cpu.matmul,
+        "matmul:plan_matmul",
+        _suits_kernel,
+    ),
+    Gradient(lambda ctx, args, _: args[:3], _backward),
+    fold_into_batch,
+)

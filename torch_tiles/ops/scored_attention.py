@@ -1,0 +1,172 @@
+"""Attention under a score program: the op behind `attention` and behind every fused site."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiles.cpu import attention as cpu
+from torch_tiles.cpu import attention_backward as cpu_backward
+from torch_tiles.cpu import bands
+from torch_tiles.kernels.plan import hint, known
+from torch_tiles.kernels.target import target_of
+from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, fold_into_batch
+from torch_tiles.score import expr as E
+from torch_tiles.score.evaluate import Box
+from torch_tiles.score.masking import masking_of
+from torch_tiles.score.program import Program, parse
+from torch_tiles.score.spans import key_span, query_span
+from torch_tiles.score.tile_states import TILE, state_of, states_shape
+
+LARGEST_HEAD = 256
+
+
+def suits_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> bool:
+    sizes = (*query.shape, *value.shape)
+    fits = query.shape[3] <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD
+    return query.dtype in KERNEL_DTYPES and fits and all(n != 0 for n in sizes)
+
+
+def needs_tile_states(program: Program, query: Tensor, key: Tensor, value: Tensor, training: bool) -> bool:
+    """Whether skipping tiles takes a map, rather than index arithmetic alone."""
+    score = program.score
+    if not masking_of(score).hides or known(query.shape[2] <= TILE) & known(key.shape[2] <= TILE):
+        return False
+    if target_of(query.device) and suits_kernel(query, key, value):
+        return not key_span(score) or (training and not query_span(score))
+    return query.is_cpu and state_of(score).has_loads and query.numel() != 0 and key.numel() != 0
+
+
+def _allocate_states(anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]) -> Tensor:
+    return anchor.new_empty(states_shape(parse(program).score, tuple(shape)), dtype=torch.int8)
+
+
+def _portable_states(anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]) -> Tensor:
+    return bands.tile_states(parse(program).score, Box.whole(shape, captures, sizes, anchor.device))
+
+
+# `anchor` only names the device, since a mask may have no captures.
+tile_states = define(
+    "tile_states(Tensor anchor, str program, Tensor[] captures, SymInt[] sizes, SymInt[] shape)"
+    " -> Tensor",
+    Implementation(_allocate_states, _portable_states, "tile_map:plan_tile_states", lambda *_: True),
+    gradient=None,
+)
+
+
+def _allocate(query: Tensor, key: Tensor, value: Tensor, program: str, captures: Any, sizes: Any, *rest: Any) -> cpu.Result:
+    parse(program).check_inputs(captures, sizes, query.dtype)
+    batch, heads, height, _ = query.shape
+    width, token_major = value.shape[3], rest[2]
+    if token_major:
+        strides = (height * heads * width, width, heads * width, 1)
+        out = query.new_empty_strided((batch, heads, height, width), strides)
+    else:
+        out = query.new_empty(batch, heads, height, width)
+    m = query.new_empty(batch, heads, height, dtype=E.wide(query.dtype))
+    return out, m, torch.empty_like(m)
+
+
+def _portable(*args: Any) -> cpu.Result:
+    query, key, value, program, captures, sizes, states, sinks, _, exact_state = args
+    results = _allocate(*args)
+    site = cpu.Site(query, key, value, parse(program), captures, sizes, states)
+    cpu.attention(site, sinks, exact_state, results)
+    return results
+
+
+def _save(ctx: Any, args: Any, results: cpu.Result) -> list[Tensor | None]:
+    query, key, value, ctx.program, captures, ctx.sizes, states, sinks, *_ = args
+    ctx.mark_non_differentiable(results[1])  # m is a shift; l carries the gradient of the lse
+    ctx.set_materialize_grads(False)
+    return [*results, query, key, value, states, sinks, *captures]
+
+
+def _backward(ctx: Any, d_out: Tensor | None, _: Any, d_l: Tensor | None) -> list[Any]:
+    out, m, l, query, key, value, states, sinks, *captures = ctx.saved_tensors
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    learned = [slot for slot, needed in enumerate(ctx.needs[4]) if needed]
+    want_query, want_keys = ctx.needs[0], ctx.needs[1] or ctx.needs[2]
+    found: list[Any] = [None] * 3
+    d_captures: list[Tensor | None] = [None] * len(captures)
+    if want_query or want_keys or learned:
+        found = scored_attention_backward(
+            d_out, d_l, out, m, l, query, key, value, ctx.program, captures, ctx.sizes, states,
+            learned, want_query, want_keys,
+        )  # fmt: skip
+        for slot, gradient in zip(learned, found[3:]):
+            d_captures[slot] = gradient.to(captures[slot].dtype)
+    d_sinks = None
+    if ctx.needs[7]:
+        weight = (sinks - m.masked_fill(m == -math.inf, 0.0)).exp()
+        pull = -(d_out.to(m.dtype) * out).sum(3) / l.masked_fill(l == 0, 1.0)
+        d_sinks = (weight * (pull if d_l is None else pull + d_l)).sum_to_size(sinks.shape).to(sinks.dtype)
+    wanted = [gradient if needed else None for gradient, needed in zip(found, ctx.needs[:3])]
+    return [*wanted, None, d_captures, None, None, d_sinks, None, None]
+
+
+def _vmap(op: Any, size: int, dims: Any, *args: Any) -> Any:
+    by_batch = any("b" in root.reads for root in parse(args[3]).roots)
+    return None if by_batch else fold_into_batch(op, size, dims, *args)
+
+
+# Query is [batch, heads, rows, size]; head h reads key head h // (heads / key heads). `sinks` is
+# [batch, heads, rows]. Without `exact_state`, m and l are only meaningful together.
+scored_attention = define(
+    "scored_attention(Tensor query, Tensor key, Tensor value, str program, Tensor[] captures,"
+    " SymInt[] sizes, Tensor? states, Tensor? sinks, bool token_major, bool exact_state)"
+    " -> (Tensor, Tensor, Tensor)",
+    Implementation(_allocate, _portable, "attention:plan_attention", suits_kernel),
+    Gradient(_save, _backward),
+    _vmap,
+)
+
+
+def _allocate_gradients(*args: Any) -> list[Tensor]:
+    query, key, value, _, captures, _, _, learned, _, want_keys = args[5:]
+    operands = [_like(query), *(_like(x) if want_keys else x.new_empty(0) for x in (key, value))]
+    dtype = E.wide(query.dtype)
+    return operands + [query.new_empty(captures[slot].shape, dtype=dtype) for slot in learned]
+
+
+def _like(x: Tensor) -> Tensor:
+    """Token-major if `x` is, so that a projection's backward needs no copy."""
+    batch, heads, length, width = x.shape
+    if 0 < hint(x.stride(1)) < hint(x.stride(2)):
+        return x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1))
+    return x.new_empty(batch, heads, length, width)
+
+
+def _portable_gradients(*args: Any) -> list[Tensor]:
+    d_out, d_l, out, m, l, query, key, value, program, captures, sizes, states = args[:12]
+    learned, want_query, want_keys = args[12:]
+    site = cpu.Site(query, key, value, parse(program), captures, sizes, states)
+    results = _allocate_gradients(*args)
+    totals = [x.zero_().to(site.dtype) for x in results]
+    sums = cpu_backward.Sums(
+        totals[0] if want_query else None,
+        totals[1] if want_keys else None,
+        totals[2] if want_keys else None,
+        cpu_backward.tables_of(site, learned, totals[3:]),
+    )
+    cpu_backward.attention_backward(site, d_out, d_l, (out, m, l), sums)
+    return [result.copy_(total) for result, total in zip(results, totals)]
+
+
+# Returns the gradients of query, key, value and the `learned` captures.
+scored_attention_backward = define(
+    "scored_attention_backward(Tensor d_out, Tensor? d_l, Tensor out, Tensor m, Tensor l,"
+    " Tensor query, Tensor key, Tensor value, str program, Tensor[] captures, SymInt[] sizes,"
+    " Tensor? states, int[] learned, bool want_query, bool want_keys) -> Tensor[]",
+    Implementation(
+        _allocate_gradients,
+        _portable_gradients,
+        "attention_backward:plan_attention_backward",
+        lambda *args: suits_kernel(*args[5:8]),
+    ),
+    gradient=None,
+)

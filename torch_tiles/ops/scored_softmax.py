@@ -1,0 +1,128 @@
+"""The kernels' ops behind the softmax functions, on 4-d scores under a score program.
+
+Their backwards are PyTorch ops, so they can be differentiated again.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiles.cpu import softmax as cpu
+from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, fold_into_batch
+from torch_tiles.score import expr as E
+from torch_tiles.score.derivative import gradients, learned_table
+from torch_tiles.score.evaluate import Box, evaluate
+from torch_tiles.score.program import parse
+
+
+def _suits_kernel(scores: Tensor, *_: Any) -> bool:
+    return scores.dtype in KERNEL_DTYPES and scores.numel() != 0
+
+
+def _through_program(ctx: Any, d_logits: Tensor, scores: Tensor, captures: list[Tensor]) -> list[Any]:
+    """The gradients of (scores, program, captures, sizes)."""
+    score, box = parse(ctx.program).score, Box.whole(d_logits.shape, captures, ctx.sizes, d_logits.device)
+
+    def gradient(leaf: E.Expr, like: Tensor) -> Tensor:
+        found = evaluate(gradients(score, (leaf,))[0], box, upstream=d_logits, score=scores.to(score.dtype))
+        return found.expand_as(d_logits).sum_to_size(like.shape).to(like.dtype)
+
+    d_captures = [gradient(learned_table(score, i), t) if ctx.needs[2][i] else None for i, t in enumerate(captures)]
+    return [gradient(E.score(score.dtype), scores) if ctx.needs[0] else None, None, d_captures, None]
+
+
+def _allocate(scores: Tensor, program: str, captures: Any, sizes: Any, dtype: torch.dtype) -> Tensor:
+    parse(program).check_inputs(captures, sizes, scores.dtype)
+    return scores.new_empty(scores.shape, dtype=dtype)
+
+
+def _portable(*args: Any) -> Tensor:
+    return cpu.softmax(cpu.logits(*args[:4])).to(args[4]) if args[0].numel() else _allocate(*args)
+
+
+def _save(ctx: Any, args: Any, probs: Tensor) -> list[Tensor]:
+    scores, ctx.program, captures, ctx.sizes, _ = args
+    return [probs, scores, *captures]
+
+
+def _backward(ctx: Any, d_probs: Tensor) -> list[Any]:
+    probs, scores, *captures = ctx.saved_tensors
+    dtype = E.wide(scores.dtype)
+    if probs.dtype.itemsize < scores.dtype.itemsize:  # too coarse to differentiate from
+        probs = scored_softmax(scores, ctx.program, captures, ctx.sizes, dtype)
+    pulled = d_probs.to(dtype) * probs.to(dtype)
+    d_logits = pulled - probs.to(dtype) * pulled.sum(-1, keepdim=True)
+    return [*_through_program(ctx, d_logits, scores, captures), None]
+
+
+scored_softmax = define(
+    "scored_softmax(Tensor scores, str program, Tensor[] captures, SymInt[] sizes,"
+    " ScalarType out_dtype) -> Tensor",
+    Implementation(_allocate, _portable, "softmax:plan_softmax", _suits_kernel),
+    Gradient(_save, _backward),
+    fold_into_batch,
+)
+
+
+def _allocate_step(scores: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    rows = (scores.new_empty(scores.shape[:3], dtype=E.wide(scores.dtype)) for _ in range(3))
+    return _allocate(scores, *args[:3], args[5]), *rows
+
+
+def _portable_step(*args: Any) -> tuple[Tensor, ...]:
+    probs, *rows = cpu.step(cpu.logits(*args[:4]), *args[4:6])
+    return tuple(t.contiguous() for t in (probs.to(args[6]), *rows))
+
+
+def _save_step(ctx: Any, args: Any, outputs: Any) -> list[Tensor]:
+    scores, ctx.program, captures, ctx.sizes, m, l, _ = args
+    return [scores, m, l, *outputs[1:], *captures]
+
+
+def _backward_step(ctx: Any, d_probs: Tensor, d_m: Tensor, d_l: Tensor, d_alpha: Tensor) -> list[Any]:
+    scores, m, l, m_new, _, alpha, *captures = ctx.saved_tensors
+    score, box = parse(ctx.program).score, Box.whole(scores.shape, captures, ctx.sizes, scores.device)
+    logits = evaluate(score, box, score=scores.to(score.dtype)).expand_as(scores)
+    d_logits = cpu.weigh(logits, m_new[..., None]) * (d_probs + d_l[..., None]).to(score.dtype)
+    d_old = alpha * (d_alpha if l is None else d_alpha + d_l * l)
+    # The new maximum's gradient goes to whatever set it, shared equally on a tie.
+    d_m = d_m - d_logits.sum(-1) - d_old
+    old = torch.full_like(m_new, -math.inf) if m is None else m
+    candidates = torch.cat([old[..., None], logits], -1)
+    highest = (candidates == candidates.amax(-1, keepdim=True)) & (candidates > -math.inf)
+    shares = highest * (d_m / highest.sum(-1).clamp(min=1))[..., None]
+    d_state = [d_old + shares[..., 0] if ctx.needs[4] else None, d_l * alpha if ctx.needs[5] else None]
+    return [*_through_program(ctx, d_logits + shares[..., 1:], scores, captures), *d_state, None]
+
+
+scored_softmax_step = define(
+    "scored_softmax_step(Tensor scores, str program, Tensor[] captures, SymInt[] sizes,"
+    " Tensor? m, Tensor? l, ScalarType out_dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    Implementation(_allocate_step, _portable_step, "softmax:plan_softmax", _suits_kernel),
+    Gradient(_save_step, _backward_step),
+    fold_into_batch,
+)
+
+
+def _backward_divide(ctx: Any, upstream: Tensor) -> list[Tensor]:
+    acc, l = ctx.saved_tensors
+    d_acc = cpu.finish(upstream, l)
+    d_l = -(d_acc * cpu.finish(acc, l)).sum(-1).masked_fill(l == 0, 0.0)
+    return [d_acc.to(acc.dtype), d_l.to(l.dtype)]
+
+
+divide_rows = define(
+    "divide_rows(Tensor acc, Tensor l) -> Tensor",
+    Implementation(
+        lambda acc, l: acc.new_empty(acc.shape),
+        lambda acc, l: cpu.finish(acc, l).to(acc.dtype).contiguous(),
+        "softmax:plan_finish",
+        lambda acc, l: _suits_kernel(acc) and l.dtype == torch.float32,
+    ),
+    Gradient(lambda ctx, args, _: args, _backward_divide),
+    fold_into_batch,
+)

@@ -1,0 +1,149 @@
+"""`softmax`, `softmax_tile` and `softmax_finish`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiles.ops import checks
+from torch_tiles.ops.library import define_composite
+from torch_tiles.ops.scored_softmax import divide_rows, scored_softmax, scored_softmax_step
+from torch_tiles.score import expr as E
+from torch_tiles.score import variants
+from torch_tiles.score.program import Program
+
+
+class SoftmaxState(NamedTuple):
+    """Each row's maximum so far, and its sum of exp(score - m)."""
+
+    m: Tensor
+    l: Tensor
+
+    @property
+    def lse(self) -> Tensor:
+        """The log of the sum of exponentials: -inf, with no gradient, for a row that saw nothing."""
+        empty = self.l == 0
+        return (self.m + self.l.masked_fill(empty, 1.0).log()).masked_fill(empty, -math.inf)
+
+
+def softmax(
+    scores: Tensor,
+    *,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The softmax of `scores * scale` along whole rows. A fully masked row is zero."""
+    _check(scores, scale, mask, out_dtype)
+    return _softmax(scores, scale, mask, bool(causal), out_dtype)
+
+
+def softmax_tile(
+    scores: Tensor,
+    state: SoftmaxState | None = None,
+    *,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    origin: tuple[int, int] = (0, 0),
+    bounds: tuple[int, int] | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, SoftmaxState, Tensor]:
+    """One online-softmax step over the tile at `origin` of a matrix of size `bounds`.
+
+    Returns `exp(scores * scale - m_new)`, the new state, and `alpha = exp(m_old - m_new)`, which
+    rescales the caller's accumulator.
+    """
+    _check(scores, scale, mask, out_dtype)
+    if state is not None:
+        check_state("state", state, scores)
+    for name, pair in {"origin": origin, "bounds": (0, 0) if bounds is None else bounds}.items():
+        checks.pair(name, pair)
+        for n in pair:
+            checks.position(name, n)
+            if n < 0:
+                raise ValueError(f"{name} must not be negative, got {pair}")
+    m, l = (None, None) if state is None else state
+    place = [*origin, *(bounds or ())]
+    probs, m, l, alpha = _softmax_tile(scores, m, l, scale, mask, bool(causal), place, out_dtype)
+    return probs, SoftmaxState(m, l), alpha
+
+
+def softmax_finish(acc: Tensor, state: SoftmaxState) -> Tensor:
+    """`acc / l`, in `acc`'s dtype. A fully masked row stays zero."""
+    checks.tensors(1, acc=acc)
+    check_state("state", state, acc, checks.FLOATS[2:])
+    rows = math.prod(acc.shape[:-1])
+    return divide_rows(acc.reshape(rows, acc.shape[-1]), state[1].reshape(rows)).view(acc.shape)
+
+
+def _check(scores: Tensor, scale: float, mask: Tensor | None, out_dtype: torch.dtype | None) -> None:
+    checks.tensors(1, scores=scores)
+    checks.position("the length of a row of scores", scores.shape[-1])
+    checks.number("scale", scale)
+    checks.out_dtype(out_dtype)
+    if mask is not None:
+        checks.tensor("mask", mask, (torch.bool, *checks.FLOATS), scores)
+        checks.broadcasts_to("mask", mask, scores.shape)
+
+
+def check_state(name: str, state: Any, rows: Tensor, dtypes: Sequence[torch.dtype] = ()) -> None:
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"{name} must be a pair (m, l), got {type(state).__name__}")
+    for field, t in zip("ml", state):
+        checks.tensor(f"{name}.{field}", t, dtypes or [E.wide(rows.dtype)], rows)
+        if t.shape != rows.shape[:-1]:
+            raise ValueError(f"{name}.{field} must have shape {list(rows.shape[:-1])}, got {list(t.shape)}")
+
+
+@functools.lru_cache(1024)
+def _program(dtype: torch.dtype, scale: float, mask: variants.Layout | None, causal: bool, bounded: bool) -> str:
+    """Sizes are the origin and the bounds."""
+    score, row, column = E.score(dtype) * scale, E.Q + E.size(0), E.K + E.size(1)
+    if mask:
+        score = variants.with_mask(score, variants.captured(0, mask))
+    if causal:
+        score = variants.hide(score, row >= column)
+    if bounded:
+        score = variants.hide(score, (row < E.size(2)) & (column < E.size(3)))
+    return Program(score).text
+
+
+def _scored(scores: Tensor, scale: float, mask: Tensor | None, causal: bool, place: Sequence[int]) -> tuple[Any, ...]:
+    lead = scores.shape[:-2]
+    captures = [] if mask is None else [checks.as_4d(mask, lead)]
+    layout = variants.layout_of(captures[0]) if captures else None
+    program = _program(scores.dtype, scale, layout, causal, len(place) > 2)
+    return checks.as_4d(scores, lead), program, captures, list(place)
+
+
+def _decompose_softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool, dtype: Any) -> Tensor:
+    # As for `torch.softmax`, autocast on a GPU means float32.
+    widened = scores.is_cuda and torch.is_autocast_enabled("cuda")
+    dtype = dtype or (E.wide(scores.dtype) if widened else scores.dtype)
+    return scored_softmax(*_scored(scores, scale, mask, causal, (0, 0)), dtype).view(scores.shape)
+
+
+def _decompose_tile(scores: Tensor, m: Any, l: Any, scale: float, mask: Any, causal: bool, place: Any, dtype: Any) -> Any:
+    args = _scored(scores, scale, mask, causal, place)
+    state = (None if t is None else t.reshape(args[0].shape[:3]) for t in (m, l))
+    probs, *rows = scored_softmax_step(*args, *state, dtype or scores.dtype)
+    return probs.view(scores.shape), *(t.view(scores.shape[:-1]) for t in rows)
+
+
+_softmax = define_composite(
+    "softmax(Tensor scores, float scale, Tensor? mask, bool causal, ScalarType? out_dtype)"
+    " -> Tensor",
+    _decompose_softmax,
+)
+_softmax_tile = define_composite(
+    "softmax_tile(Tensor scores, Tensor? m, Tensor? l, float scale, Tensor? mask, bool causal,"
+    " SymInt[] place, ScalarType? out_dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    _decompose_tile,
+)

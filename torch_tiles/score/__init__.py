@@ -1,0 +1,1 @@
+"""Score programs: pointwise functions of (score, batch, head, query, key) and captured tensors."""

@@ -1,0 +1,124 @@
+"""Find the masks in a score: which keys they hide, and what is left where they hide none."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+
+_HIDING = 9e8  # 1e9, with room for rounding to bfloat16
+_HALF_MAX = torch.finfo(torch.float16).max
+_WEAKEST = -6e4  # a fill must still be this low after any scaling
+
+
+class Masking(NamedTuple):
+    visible: Expr  # false only where a key adds nothing to a row that sees any other
+    unmasked: Expr  # true only where the score equals `inner`
+    inner: Expr
+    # A row whose maximum is at most this is dead: finite fills share its weight, so no key may
+    # be skipped. It is -inf when all the fills are.
+    dead_below: float
+
+    @property
+    def hides(self) -> bool:
+        return self.unmasked is not E.TRUE
+
+
+def _joined(inner: Expr, *parts: Masking) -> Masking:
+    return Masking(
+        functools.reduce(Expr.__and__, (part.visible for part in parts), E.TRUE),
+        functools.reduce(Expr.__and__, (part.unmasked for part in parts), E.TRUE),
+        inner,
+        max((part.dead_below for part in parts), default=-math.inf),
+    )
+
+
+@functools.lru_cache(1024)
+def masking_of(score: Expr) -> Masking:
+    return _peel(score, 1.0)
+
+
+def _fill_level(e: Expr, gain: float) -> float | None:
+    """What `e` adds to the logit, if it is a fill that hides a key."""
+    if e.op == "narrow":
+        return _fill_level(e.args[0], gain)
+    if e.op == "add" and e.args[1].is_const and e.args[0].reads == {"score"}:
+        return _fill_level(e.args[1], gain)
+    if e.is_const and (abs(e.value) >= _HIDING or abs(e.value) == _HALF_MAX):
+        return e.value * gain if e.value * gain <= _WEAKEST else None
+    return None
+
+
+@functools.lru_cache(4096)
+def _peel(e: Expr, gain: float) -> Masking:
+    """The masks in `e`, which reaches the logit multiplied by `gain`."""
+    last = e.args[-1] if e.args else e
+    if e.op == "where" and "score" not in e.args[0].reads:
+        condition, a, b = e.args
+        for visible, kept, fill in ((condition, a, b), (~condition, b, a)):
+            if (level := _fill_level(fill, gain)) is not None:
+                rest = _peel(kept, gain)
+                return _joined(rest.inner, Masking(visible, visible, kept, level / 2), rest)
+    if e.op in ("add", "sub"):
+        left, right = _peel(e.args[0], gain), _peel(last, gain if e.op == "add" else -gain)
+        return _joined(E.apply(e.op, left.inner, right.inner), left, right)
+    if _may_hold_fills(e):
+        half = any(x.dtype == torch.float16 for x in E.walk(e))
+        level = -min(_HALF_MAX if half else _HIDING, _HIDING * abs(gain))
+        if level <= _WEAKEST:
+            visible = ~(e * gain <= level)
+            return Masking(visible, E.apply("eq", e, 0.0), E.const(0.0, e.dtype), level / 2)
+    if e.op == "mul" and last.is_const and 0 < abs(last.value) < math.inf:
+        rest = _peel(e.args[0], gain * last.value)
+        base, factor = split_factor(rest.inner)
+        return rest._replace(inner=base * (factor * last.value))
+    if e.op == "cast" and last.dtype.is_floating_point:
+        rest = _peel(last, gain)
+        return rest._replace(inner=E.cast(rest.inner, e.dtype))
+    if e.op == "narrow":
+        rest = _peel(last, gain)
+        # A table may hold a fill after all, and float16 keeps too few bits to ignore that.
+        needed = e.value == torch.float16 and rest.inner.has_loads
+        return rest._replace(inner=E.narrow(rest.inner, e.value) if needed else rest.inner)
+    if e.op == "maximum" and gain > 0 and (level := _fill_level(last, gain)) is not None:
+        rest = _peel(e.args[0], gain)
+        inner = E.apply("maximum", rest.inner, last) if rest.inner.has_loads else rest.inner
+        return rest._replace(inner=inner, dead_below=max(rest.dead_below, level / 2))
+    return _joined(e)
+
+
+def _may_hold_fills(e: Expr) -> bool:
+    """Whether only its data can tell if this addend is a mask."""
+    if e.dtype in E.HALVES or e.reads & {"score", "table"} or not {"k", "load"} <= e.reads:
+        return False
+    if e.op == "cast":
+        return e.args[0].op == "load" and e.args[0].dtype.is_floating_point
+    if e.op == "mul":
+        return e.args[1].is_const and abs(e.args[1].value) >= _HALF_MAX
+    return e.op in ("load", "log") or (e.op == "where" and any(map(_may_hold_fills, e.args[1:])))
+
+
+def split_factor(e: Expr) -> tuple[Expr, float]:
+    """`e` as an expression times a positive constant."""
+    if e.op == "mul" and e.args[1].is_const and 0 < e.args[1].value < math.inf:
+        return e.args[0], e.args[1].value
+    return e, 1.0
+
+
+def slope(e: Expr) -> float | None:
+    """The constant c for which `e` is c * score plus terms that don't read the score."""
+    if "score" not in e.reads or e.op == "score":
+        return float(e.op == "score")
+    if e.op == "narrow":
+        return slope(e.args[0])
+    if e.op not in ("add", "sub", "mul") or (left := slope(e.args[0])) is None:
+        return None
+    if e.op == "mul":
+        return left * e.args[1].value if e.args[1].is_const else None
+    right = slope(e.args[1])
+    return None if right is None else left + (right if e.op == "add" else -right)

@@ -1,0 +1,145 @@
+"""Solve an index predicate for one axis: the keys that a query sees, or the queries of a key."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import sympy
+import torch
+
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.masking import masking_of
+
+
+class Span(NamedTuple):
+    """The positions from `start` to just before `stop`. None is no limit."""
+
+    start: Expr | None = None
+    stop: Expr | None = None
+
+    def limits(self) -> tuple[Expr, Expr]:
+        return self.start or E.ZERO, self.stop or E.const(E.MAX_INDEX)
+
+
+class _Unsolvable(Exception):
+    pass
+
+
+def key_span(score: Expr) -> Span | None:
+    """The keys that each query sees, if the mask leaves it one unmasked span."""
+    return _span_of(score, E.K)
+
+
+def query_span(score: Expr) -> Span | None:
+    return _span_of(score, E.Q)
+
+
+def _span_of(score: Expr, axis: Expr) -> Span | None:
+    masking = masking_of(score)
+    return solve(masking.visible, axis) if masking.visible is masking.unmasked else None
+
+
+@functools.lru_cache(1024)
+def solve(predicate: Expr, axis: Expr) -> Span | None:
+    """Exactly where `predicate` holds along `axis`; None if that may be more than one span."""
+    try:
+        return _solve(predicate, axis)
+    except _Unsolvable:
+        return None
+
+
+def _solve(p: Expr, axis: Expr) -> Span:
+    if axis.op not in p.reads:
+        return Span() if p is E.TRUE else Span(stop=E.where(p, E.const(E.MAX_INDEX), 0))
+    if p.op == "not" and p.args[0].op in ("and", "or"):
+        a, b = p.args[0].args
+        return _solve(~a | ~b if p.args[0].op == "and" else ~a & ~b, axis)
+    if p.op == "and":
+        return _intersection(*(_solve(arg, axis) for arg in p.args))
+    if p.op == "or":
+        return _union(p, axis)
+    if p.op in ("lt", "le", "eq") and p.args[0].dtype == torch.int64:
+        a, b = p.args
+        if p.op == "eq":
+            return _solve((a <= b) & (b <= a), axis)
+        return _not_positive(a - b + int(p.op == "lt"), axis)
+    raise _Unsolvable
+
+
+def _intersection(a: Span, b: Span) -> Span:
+    def tighter(op: str, x: Expr | None, y: Expr | None) -> Expr | None:
+        return E.apply(op, x, y) if x and y else x or y
+
+    return Span(tighter("maximum", a.start, b.start), tighter("minimum", a.stop, b.stop))
+
+
+def _union(p: Expr, axis: Expr) -> Span:
+    for fixed, other in (p.args, p.args[::-1]):
+        if axis.op not in fixed.reads:
+            start, stop = _solve(other, axis)
+            return Span(
+                start and E.where(fixed, 0, start), stop and E.where(fixed, E.MAX_INDEX, stop)
+            )
+    a, b = (_solve(arg, axis) for arg in p.args)
+    if not a.start and not b.start:
+        return Span(stop=a.stop and b.stop and E.apply("maximum", a.stop, b.stop))
+    if not a.stop and not b.stop:
+        return Span(start=a.start and b.start and E.apply("minimum", a.start, b.start))
+    raise _Unsolvable
+
+
+def linear_terms(e: Expr) -> tuple[dict[Expr, int], int]:
+    """An integer expression as {term: coefficient} and a constant."""
+    symbols: dict[Expr, sympy.Symbol] = {}
+
+    @functools.cache
+    def convert(x: Expr) -> sympy.Expr:
+        if x.is_const:
+            return sympy.Integer(x.value)
+        if x.op in ("add", "sub") or (x.op == "mul" and x.args[1].is_const):
+            a, b = map(convert, x.args)
+            return a + b if x.op == "add" else a - b if x.op == "sub" else a * b
+        return symbols.setdefault(x, sympy.Symbol(f"t{len(symbols)}", integer=True))
+
+    coefficients = sympy.expand(convert(e)).as_coefficients_dict()
+    terms = {term: int(coefficients[s]) for term, s in symbols.items() if coefficients.get(s)}
+    return terms, int(coefficients.get(sympy.S.One, 0))
+
+
+def _not_positive(e: Expr, axis: Expr) -> Span:
+    """Where e <= 0."""
+    terms, constant = linear_terms(e)
+    moving = [term for term in terms if axis.op in term.reads]
+    if len(moving) != 1:
+        raise _Unsolvable
+    (term,) = moving
+    coefficient = terms.pop(term)
+    sign = -1 if coefficient > 0 else 1
+    rest = sum((x * (sign * c) for x, c in terms.items()), E.const(sign * constant))
+    if coefficient > 0:
+        return _at_most(term, rest // coefficient, axis)
+    return _at_least(term, (rest - (coefficient + 1)) // -coefficient, axis)
+
+
+def _divisor(term: Expr) -> int:
+    if term.op == "floordiv" and term.args[1].is_const and term.args[1].value > 0:
+        return term.args[1].value
+    raise _Unsolvable
+
+
+def _at_most(term: Expr, limit: Expr, axis: Expr) -> Span:
+    if term is axis:
+        return Span(stop=limit + 1)
+    if term.op == "abs":
+        return _solve((term.args[0] <= limit) & (-limit <= term.args[0]), axis)
+    divisor = _divisor(term)
+    return _solve(term.args[0] < (limit + 1) * divisor, axis)
+
+
+def _at_least(term: Expr, limit: Expr, axis: Expr) -> Span:
+    if term is axis:
+        return Span(start=limit)
+    divisor = _divisor(term)
+    return _solve(term.args[0] >= limit * divisor, axis)

@@ -1,0 +1,85 @@
+"""Write expressions as one Triton function, which kernels and templates both inline."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.operations import OPERATIONS
+
+
+class Generated(NamedTuple):
+    name: str
+    source: str
+    numbers: tuple[float, ...]  # arguments, so that a new scale does not compile a new kernel
+
+
+def triton_type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+
+
+@functools.lru_cache(1024)
+def generate(parts: tuple[tuple[str, tuple[Expr, ...]], ...], approximate: bool) -> Generated:
+    """A function that returns the expressions of the part that its first argument names.
+
+    `approximate` allows hardware approximations that are as good as 16-bit arithmetic.
+    """
+    numbers: list[Expr] = []
+    lines = []
+    for part, roots in parts:
+        roots = tuple(map(E.without_narrow, roots))
+        names: dict[Expr, str] = {}
+        lines.append(f"    {'elif' if lines else 'if'} PART == {part!r}:")
+        for e in E.walk(*roots):
+            fast = approximate and "score" in e.reads and e.dtype == torch.float32
+            code = _code(e, [names[arg] for arg in e.args], numbers, fast)
+            names[e] = f"v{len(names)}"
+            lines.append(f"        {names[e]} = {code}")
+        lines.append(f"        result = ({''.join(f'{names[root]}, ' for root in roots)})")
+    body = "\n".join([*lines, "    return result"])
+    name = "program_" + hashlib.sha256(body.encode()).hexdigest()[:12]
+    header = f"@triton.jit\ndef {name}(PART: tl.constexpr, at, given, score, upstream):\n"
+    return Generated(name, header + body + "\n", tuple(e.value for e in numbers))
+
+
+def _literal(value: float, dtype: torch.dtype) -> str:
+    text = repr(value) if math.isfinite(value) else f"float('{value}')"
+    return f"tl.full([], {text}, {triton_type(dtype)})"
+
+
+def _code(e: Expr, args: list[str], numbers: list[Expr], approximate: bool) -> str:
+    held = triton_type(e.held_as)
+    if e.is_const and e.dtype == torch.float32 and 1e-30 < abs(e.value) < 1e4:
+        if e not in numbers:
+            numbers.append(e)
+        return f"tl.cast(given.numbers[{numbers.index(e)}], tl.float32)"
+    if e.is_const and e.dtype in E.HALVES:
+        return f"{_literal(e.value, torch.float32)}.to({held})"
+    if e.is_const:
+        return _literal(e.value, e.held_as)
+    if e.op == "size":
+        return f"tl.cast(given.sizes[{e.value}], tl.int32)"
+    if e in E.AXES:
+        return f"at.{e.op}"
+    if e.op in ("score", "upstream"):
+        return e.op
+    if e.op == "lag":
+        return f"(at.k + {args[0]}) - at.q"
+    if e.op in E.LOADS:
+        return f"views.read(given.captures[{e.value}], ({''.join(f'{a}, ' for a in args)}))"
+    if e.op == "cast":
+        return f"{args[0]}.to({held})"
+    if e.op in ("tile_min", "tile_max"):
+        inside = " & ".join(f"(at.{a} < given.lengths[{i}])" for i, a in enumerate("qk") if a in e.reads)
+        return f"pointwise.over_tile({args[0]}, {inside}, {e.op == 'tile_max'})"
+    if e.dtype == e.held_as == torch.int64:
+        args = [a if x.dtype == torch.bool else f"{a}.to(tl.int64)" for a, x in zip(args, e.args)]
+    if approximate and e.op == "div":
+        return " / ".join(args)
+    return OPERATIONS[e.op].triton.format(*args, approximate=approximate)

@@ -1,0 +1,1 @@
+"""Device code: the `@triton.jit` blocks that the eager kernels and the templates share."""

@@ -1,0 +1,246 @@
+"""Attention's backward, in two passes that each own what they sum, so nothing is added atomically.
+
+The pass over bands of queries runs first, and leaves each row's terms for the pass over keys.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from torch_tiles.tile import mask, views
+from torch_tiles.tile.attention import DEAD, FULL, PARTIAL, open_pair, place, read_pair
+from torch_tiles.tile.softmax import LOG2E
+from torch_tiles.tile.table_gradient import leave_tile_sums
+from torch_tiles.tile.views import At, Given, View
+
+
+class Terms(NamedTuple):
+    """What the backward needs of a row. An infinite `m` takes the row out."""
+
+    m: Any
+    inverse_l: Any  # kept apart from m, which would swallow its logarithm at a fill
+    log_total: Any  # both together, in base 2
+    delta: Any
+
+
+@triton.jit
+def _only(terms: Terms, wanted: tl.tensor) -> Terms:
+    return Terms(
+        tl.where(wanted, terms.m, float("inf")),
+        tl.where(wanted, terms.inverse_l, 0.0),
+        tl.where(wanted, terms.log_total, float("inf")),
+        tl.where(wanted, terms.delta, 0.0),
+    )
+
+
+@triton.jit
+def _differentiate(
+    products: tl.tensor,
+    d_weights: tl.tensor,
+    terms: Terms,
+    at: At,
+    factor: tl.tensor,
+    given: Given,
+    program: tl.constexpr,
+    S: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tuple:
+    """A tile's weights, and the gradients of its products and of each learned table."""
+    scores = program("inner" if TILES == FULL else "masked", at, given, products, None)[0]
+    if TILES == FULL and S.scaled:
+        weights = tl.exp2(scores * (factor * LOG2E) - terms.log_total)
+    else:
+        weights = tl.exp2((scores - terms.m) * LOG2E) * terms.inverse_l
+    weight = program("weight", at, given, None, None)[0] if S.weighted else 1.0
+    d_scores = weights * (d_weights * weight - terms.delta)
+    PART: tl.constexpr = "inner gradients" if TILES == FULL else "masked gradients"
+    return weights * weight, program(PART, at, given, products, d_scores)
+
+
+@triton.jit
+def _sum_over_keys(
+    acc: tl.tensor,
+    context: tl.tuple,
+    walk: mask.Walk,
+    program: tl.constexpr,
+    S: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
+    queries, d_out, terms, matrices, rows, band, entries, tables, factor, given = context
+    upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
+    for step in range(walk.start, walk.stop):
+        tile = upcoming
+        upcoming = mask.tile_at(walk, step + 1, entries, LISTED)
+        keys, values = read_pair(matrices, tile * S.keys, S.keys, S, TILES != FULL)
+        at = At(rows.b, rows.h, rows.q, tile * S.keys + tl.arange(0, S.keys)[None, :])
+        products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
+        d_weights = tl.dot(d_out, tl.trans(values), input_precision=S.precision)
+        gradients = _differentiate(products, d_weights, terms, at, factor, given, program, S, TILES)[1]
+        d_products = gradients[0]
+        if TILES != FULL:
+            d_products = tl.where(at.k < given.lengths[1], d_products, 0.0)
+        acc = tl.dot(d_products.to(keys.dtype), keys, acc, input_precision=S.precision)
+        for i in tl.static_range(len(tables)):
+            leave_tile_sums(gradients[1 + i], tables[i], at, band, tile, given, tl.constexpr(S.tables[i]))
+    return acc
+
+
+@triton.jit
+def query_gradient(
+    query: View,
+    key: View,
+    value: View,
+    out: View,
+    d_out: View,
+    row_state: tl.tuple,
+    row_terms: View,
+    dead_bands: View,
+    tables: tl.tuple,
+    lists: tl.tuple,
+    factor: tl.tensor,
+    dead_below: tl.tensor,
+    given: Given,
+    program: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """`row_state` is (m, l) and any gradient of l. Writes `row_terms`, `dead_bands`, `tables`."""
+    heads, bands = query.sizes[1], (query.sizes[2] + S.queries - 1) // S.queries
+    matrix, band = place(tl.program_id(0), query.sizes[0] * heads, bands)
+    b, h, band = matrix // heads, matrix % heads, bands - 1 - band
+    q = band * S.queries + tl.arange(0, S.queries)
+    real, rows = q < query.sizes[2], At(b, h, q[:, None], 0)
+    columns = tl.arange(0, S.key_width)[None, :]
+    by_value = (b, h, rows.q, tl.arange(0, S.value_width)[None, :])
+    upstream = views.read(d_out, by_value)
+
+    m, l = views.read(row_state[0], (b, h, rows.q)), views.read(row_state[1], (b, h, rows.q))
+    outputs = views.read(out, by_value).to(tl.float32)
+    delta = tl.sum(outputs * upstream.to(tl.float32), 1, keep_dims=True)
+    if len(row_state) > 2:
+        delta -= views.read(row_state[2], (b, h, rows.q)) * l
+    counted = real[:, None] if S.nan_rows else l != 0
+    terms = _only(Terms(m, 1.0 / l, m * LOG2E + tl.log2(l), delta), counted)
+    dead = counted & (m <= dead_below) & S.revisit
+    for i in tl.static_range(4):
+        views.write(row_terms, (b, h, i, rows.q), _only(terms, ~dead)[i], True)
+        views.write(row_terms, (b, h, 4 + i, rows.q), _only(terms, dead)[i], True)
+
+    full, partial, entries = mask.plan_walks(
+        At(b, h, q, 0), real, band, key.sizes[2], lists, given, program, S.keys, S.walk
+    )
+    queries = views.read(query, (b, h, rows.q, columns))
+    matrices = open_pair(key, value, b, h // (heads // key.sizes[1]), S.keys, S)
+    context = (queries, upstream, terms, matrices, rows, band, entries, tables, factor, given)
+    acc = tl.zeros([S.queries, S.key_width], tl.float32)
+    if S.revisit:  # a band with a dead row visits every tile instead
+        any_dead = tl.max(dead.to(tl.int32))
+        views.write(dead_bands, (b, h, band), any_dead, True)
+        full, partial = mask.unless(any_dead, full), mask.unless(any_dead, partial)
+        every = mask.straight(0, any_dead * ((key.sizes[2] + S.keys - 1) // S.keys))
+        acc = _sum_over_keys(acc, context, every, program, S, DEAD)
+    if S.walk != "masked":
+        acc = _sum_over_keys(acc, context, full, program, S, FULL)
+    if S.partial:
+        acc = _sum_over_keys(acc, context, partial, program, S, PARTIAL)
+    return acc, (b, h, rows.q, columns), real[:, None] & (columns < S.key_size)
+
+
+@triton.jit
+def _sum_over_queries(
+    accs: tl.tuple,
+    context: tl.tuple,
+    walk: mask.Walk,
+    program: tl.constexpr,
+    S: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tuple:
+    """Tiles are transposed here: a row for each key."""
+    LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
+    FIRST: tl.constexpr = 4 if TILES == DEAD else 0
+    d_keys, d_values = accs
+    keys, values, row_terms, matrices, own, entries, factor, given = context
+    tile = mask.tile_at(walk, walk.start, entries, LISTED)
+    for step in range(walk.start, walk.stop):
+        start = tile * S.queries
+        tile = mask.tile_at(walk, step + 1, entries, LISTED)
+        queries, d_out = read_pair(matrices, start, S.queries, S, TILES != FULL)
+        q = start + tl.arange(0, S.queries)
+        at = At(own.b, own.h, q[None, :], own.k)
+        first = views.locate(row_terms, (own.b, own.h, FIRST, q))[0]  # padded to whole tiles
+        apart = row_terms.strides[2]
+        terms = Terms(
+            tl.load(first)[None, :],
+            tl.load(first + apart)[None, :],
+            tl.load(first + 2 * apart)[None, :],
+            tl.load(first + 3 * apart)[None, :],
+        )
+        products = tl.dot(keys, tl.trans(queries), input_precision=S.precision)
+        d_weights = tl.dot(values, tl.trans(d_out), input_precision=S.precision)
+        weights, gradients = _differentiate(products, d_weights, terms, at, factor, given, program, S, TILES)
+        d_products = gradients[0]
+        if TILES != FULL:
+            weights = tl.where(at.q < given.lengths[0], weights, 0.0)
+            d_products = tl.where(at.q < given.lengths[0], d_products, 0.0)
+        d_values = tl.dot(weights.to(d_out.dtype), d_out, d_values, input_precision=S.precision)
+        d_keys = tl.dot(d_products.to(queries.dtype), queries, d_keys, input_precision=S.precision)
+    return d_keys, d_values
+
+
+@triton.jit
+def _dead_tiles(dead_bands: View, b: tl.tensor, h: tl.tensor, band_rows: tl.tensor, height: tl.tensor, S: tl.constexpr) -> mask.Walk:
+    """The tiles of queries from the first dead row to the last."""
+    first, last = tl.cast(dead_bands.sizes[2], tl.int32), tl.zeros([], tl.int32)
+    for start in range(0, dead_bands.sizes[2], 256):
+        bands = (start + tl.arange(0, 256)).to(tl.int32)
+        dead = views.read(dead_bands, (b, h, bands)) != 0
+        first = tl.min(tl.where(dead, tl.minimum(bands, first), first))
+        last = tl.max(tl.where(dead, bands + 1, last))
+    stop = (tl.minimum(last * band_rows, height) + S.queries - 1) // S.queries
+    return mask.straight(first * band_rows // S.queries, stop)
+
+
+@triton.jit
+def key_value_gradients(
+    query: View,
+    key: View,
+    value: View,
+    d_out: View,
+    d_value: View,
+    row_terms: View,
+    dead_bands: View,
+    band_rows: tl.tensor,
+    lists: tl.tuple,
+    factor: tl.tensor,
+    given: Given,
+    program: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Returns the keys' gradient and writes the values', summed over each group of heads."""
+    heads, bands = key.sizes[1], (key.sizes[2] + S.keys - 1) // S.keys
+    matrix, band = place(tl.program_id(0), key.sizes[0] * heads, bands)
+    b, head, group = matrix // heads, matrix % heads, tl.cast(query.sizes[1] // heads, tl.int32)
+    k = band * S.keys + tl.arange(0, S.keys)
+    real = k < key.sizes[2]
+    by_key = (b, head, k[:, None], tl.arange(0, S.key_width)[None, :])
+    by_value = (b, head, k[:, None], tl.arange(0, S.value_width)[None, :])
+    keys, values = views.read(key, by_key), views.read(value, by_value)
+    accs = (tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32))
+    for member in range(group):
+        h = (head * group + member).to(tl.int32)
+        full, partial, entries = mask.plan_walks(
+            At(b, h, 0, k), real, band, query.sizes[2], lists, given, program, S.queries, S.walk
+        )
+        matrices = open_pair(query, d_out, b, h, S.queries, S)
+        own = At(b, h, 0, k[:, None])
+        context = (keys, values, row_terms, matrices, own, entries, factor, given)
+        if S.walk != "masked":
+            accs = _sum_over_queries(accs, context, full, program, S, FULL)
+        if S.partial:
+            accs = _sum_over_queries(accs, context, partial, program, S, PARTIAL)
+        if S.revisit:
+            dead = _dead_tiles(dead_bands, b, h, band_rows, query.sizes[2], S)
+            accs = _sum_over_queries(accs, context, dead, program, S, DEAD)
+    views.write(d_value, by_value, accs[1], True)
+    return accs[0], by_key, real[:, None] & (by_key[3] < S.key_size)
