@@ -19,16 +19,14 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from triton.testing import do_bench_cudagraph
 
 import torch_tiles
+from inductor_ext.timing import PAST_L2, device_microseconds
 from torch_tiles.kernels import attention_tiles, eager, matmul_tiles
 from torch_tiles.ops.scored_attention import scored_attention
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
 from torch_tiles.score.program import Program
-
-PAST_L2 = 200 << 20
 
 
 class Workload(NamedTuple):
@@ -88,7 +86,7 @@ def workloads() -> Iterator[Workload]:
     backward = [(128, 64, 8, 3), (64, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3), (128, 128, 8, 2), (32, 128, 8, 3), (32, 64, 4, 3), (64, 32, 4, 3)]  # fmt: skip
     for size in (64, 128):
         for variant in ("dense", "causal", "window", "softcap", "padded", "alibi", "relative", "square"):
-            for length in (1024, 4096, 16384) if variant in ("dense", "causal") else (4096,):
+            for length in {"dense": (4096, 16384), "causal": (1024, 4096)}.get(variant, (4096,)):
                 build = partial(prefill, variant, size, length, False)
                 yield Workload(f"forward {variant} {size} {length}", build, tiles(forward))
         for variant in ("causal", "relative"):
@@ -115,10 +113,11 @@ def workloads() -> Iterator[Workload]:
     units = [Tiles(16, n, k, runs, warps, stages) for (n, k, warps, stages), runs in product([(16, 512, 4, 4), (16, 256, 2, 5), (32, 256, 4, 3), (32, 256, 4, 5), (32, 512, 4, 4), (32, 128, 2, 5), (64, 128, 4, 4), (64, 256, 4, 4), (128, 128, 4, 4), (128, 64, 4, 5)], (1, 2, 4, 8))]  # fmt: skip
     along = [Tiles(1, n, k, 1, warps, 1) for n, k, warps in product((1, 2, 4, 8), (512, 1024, 2048, 4096), (4, 8)) if n * k <= 16384]  # fmt: skip
     across = [Tiles(1, n, k, runs, 4, 1) for (n, k), runs in product([(32, 256), (64, 128), (128, 64)], (1, 4, 8, 16))]  # fmt: skip
-    for rows, (n, k) in product((1, 16), [(1024, 4096), (4096, 4096), (6144, 4096), (14336, 4096), (28672, 4096), (4096, 14336)]):
+    for rows, (n, k) in product((1, 16), [(1024, 4096), (4096, 4096), (14336, 4096), (28672, 4096), (4096, 14336)]):
         yield Workload(f"linear {rows} {n} {k}", partial(rotating, linear, (rows, k), (n, k)), units + along * (rows == 1))
         build = partial(rotating, torch_tiles.plane_vec_matmul, (rows, k), (k, n))
-        yield Workload(f"matmul {rows} {n} {k}", build, units + across * (rows == 1))
+        if n in (4096, 14336):
+            yield Workload(f"matmul {rows} {n} {k}", build, units[8:] + across * (rows == 1))
     for m, n, k in [(16, 256, 32768), (64, 64, 16384), (64, 64, 131072), (128, 128, 32768), (256, 256, 16384), (256, 256, 65536)]:
         found = [
             Tiles(rows, columns, depth, programs * rows * columns // (m * n), 4, 4)
@@ -159,10 +158,7 @@ def microseconds(calls: list[Callable[[], Any]]) -> dict[str, float]:
     with mock.patch.object(eager.Kernel, "__call__", record):
         for call in calls:
             call()
-    return {
-        name: round(1e3 * do_bench_cudagraph(lambda each=each: [f() for f in each], rep=1, return_mode="median") / len(each), 2)
-        for name, each in launches.items()
-    }
+    return {name: round(device_microseconds(each * 2), 2) for name, each in launches.items()}
 
 
 def main() -> None:

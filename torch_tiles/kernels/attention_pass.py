@@ -17,7 +17,7 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of, split_factor
 from torch_tiles.score.program import Program
 from torch_tiles.score.spans import key_span, query_span
-from torch_tiles.score.triton_source import Generated, generate
+from torch_tiles.score.triton_source import Generated, generate, is_scattered
 from torch_tiles.tile.attention import AttentionSettings
 
 
@@ -68,15 +68,21 @@ def plan_pass(
     key_size, value_size = int(key_size), int(value_size)
     key_width, value_width = (max(16, power_of_two(n)) for n in (key_size, value_size))
     dtype, by_keys = site.query.dtype, kind == "key gradient"
+    nvidia, span = plan.target.generation > 0, (query_span if by_keys else key_span)(program.score)
     square = [e for e in E.walk(*program.roots) if e.op in E.LOADS and e.is_square]
-    longest = length if isinstance(length, int) else max(hint(length), 4096)  # a cache grows
+    gathered = [e for e in square if nvidia and is_scattered(e)]
     problem = Problem(
-        kind, key_width, value_width, dtype.itemsize, hint(height) * packed, longest,
-        hint(batch * heads) // packed, masking.hides, sum(e.dtype.itemsize for e in square),
+        kind, key_width, value_width, dtype.itemsize,
+        rows=hint(height) * packed,
+        keys=length if isinstance(length, int) else max(hint(length), 4096),  # a cache grows
+        matrices=hint(batch * heads) // packed,
+        light=split_factor(masking.inner)[0].op == "score" and not program.weight,
+        banded=bool(span and span.start and span.stop),
+        scattered=bool(gathered or tables),
+        square_bytes=sum(e.dtype.itemsize for e in square if e not in gathered),
     )  # fmt: skip
     tiles = attention_tiles.choose(plan.target, problem)
 
-    span = (query_span if by_keys else key_span)(program.score)
     walk = "all" if not masking.hides else "span" if span else "listed" if site.states else "masked"
     lists: tuple[Operand, ...] = ()
     if walk == "listed" and site.states:
@@ -97,7 +103,7 @@ def plan_pass(
         leaves = (E.score(), *tables)
         parts["inner gradients"] = gradients(masking.inner, leaves)
         parts["masked gradients"] = gradients(program.score, leaves)
-    generated = generate(tuple(parts.items()), dtype in E.HALVES and plan.target.generation > 0)
+    generated = generate(tuple(parts.items()), nvidia, dtype in E.HALVES)
 
     # NaN rows are NaN whatever is skipped, but their gradients reach every key.
     spreads_nan = program.nan_rows and "gradient" in kind

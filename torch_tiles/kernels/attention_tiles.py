@@ -27,8 +27,10 @@ class Problem(NamedTuple):
     rows: int
     keys: int
     matrices: int
-    sparse: bool  # a mask hides tiles
-    square_bytes: int  # loaded for each score, by masks and biases
+    light: bool  # full tiles are only scaled
+    banded: bool  # a row's keys are limited on both sides
+    scattered: bool  # each score gathers from a table
+    square_bytes: int  # loaded for each score, by dense masks and biases
 
 
 def choose(target: Target, problem: Problem) -> Tiles:
@@ -40,30 +42,58 @@ def choose(target: Target, problem: Problem) -> Tiles:
 
 def _preferred(target: Target, p: Problem) -> Tiles:
     width = max(p.key_width, p.value_width)
-    hopper = target.generation == 90 or target.arch == "interpreter"
     if p.kind == "decode":
-        runs = min(2 * target.processors // p.matrices, p.keys // 256, 32)
-        return Tiles(max(16, power_of_two(p.rows)), 64, 4, 3, runs=max(runs, 1))
-    if p.itemsize == 4:  # without matrix units, operands fill the registers
-        return Tiles(64 if width <= 64 and p.kind == "forward" else 32, 32, 4, 2)
+        return _decoding(target, p)
+    if p.itemsize == 4:  # each operand is held in three parts
+        if p.kind == "forward" and target.generation == 90 and width <= 128:
+            return Tiles(128, 64 if width <= 64 else 32, 8, 2)
+        return Tiles(64, 64, 4, 1) if width <= 64 else Tiles(32, 32, 4, 1)
     if width > 128:
-        return Tiles(128, 64, 8, 2) if hopper and p.kind == "forward" else Tiles(32, 32, 4, 2)
-    if not hopper:
-        stages = 2 if target.generation else 1
-        return Tiles(128, 64, 4 if width <= 64 else 8, stages) if p.kind == "forward" else Tiles(64, 64, 4, stages)
+        return Tiles(128, 64, 8, 2) if p.kind == "forward" else Tiles(32, 32, 4, 2)
+    if target.generation == 90 or target.arch == "interpreter":
+        return _hopper(target, p, width)
+    stages = 2 if target.generation else 1
     if p.kind == "forward":
-        return Tiles(128, 64, 4 if width <= 64 else 8, 3, True)
-    return Tiles(128, 64, 8, 3) if p.kind == "query gradient" else Tiles(64, 128, 8, 3)
+        return Tiles(128, 64, 4 if width <= 64 else 8, stages)
+    return Tiles(32, 64, 4, stages) if p.kind == "key gradient" else Tiles(64, 32, 4, stages)
+
+
+def _hopper(target: Target, p: Problem, width: int) -> Tiles:
+    """Measured on an H100 with `benchmarks.tune`."""
+    if p.kind == "key gradient":
+        return Tiles(64, 64, 4, 3, True) if width <= 64 else Tiles(32, 64, 4, 3, p.scattered)
+    if p.kind == "query gradient":
+        if p.scattered:
+            return Tiles(64, 32, 4, 3)
+        return Tiles(64, 64, 4, 2, True) if width <= 64 else Tiles(128, 64, 8, 3)
+    # Small tiles put two programs on a processor, so one's softmax overlaps the other's matmuls.
+    # Large ones win only on long loops with little else to do.
+    long = p.keys >= 2048 and not p.banded and p.matrices * p.rows >= 256 * target.processors
+    if p.square_bytes and long:
+        return Tiles(128, 64, 4, 3) if width <= 64 else Tiles(128, 64, 8, 3, True)
+    if p.light and long:
+        return Tiles(128, 64, 4, 3) if width <= 64 else Tiles(128, 128, 8, 3, True)
+    return Tiles(64, 64, 4, 2 if p.square_bytes and width > 64 else 3, p.scattered)
+
+
+def _decoding(target: Target, p: Problem) -> Tiles:
+    """One program on each processor if the runs divide evenly, and else two smaller ones."""
+    rows, runs = max(16, power_of_two(p.rows)), target.processors // p.matrices
+    keys = 128 if runs * p.matrices >= 0.9 * target.processors else 64
+    runs = runs if keys == 128 else 2 * target.processors // p.matrices
+    return Tiles(rows, keys, 4, 3, runs=max(1, min(runs, p.keys // 128, 32)))
 
 
 def _shared_bytes(tiles: Tiles, p: Problem, target: Target) -> int:
     """An upper bound: the operands that stay, those in flight, and room to change layouts."""
-    row = (p.key_width + p.value_width) * p.itemsize
+    forward, split = p.kind in ("forward", "decode"), p.itemsize == 4 and target.generation > 0
+    both = p.key_width + p.value_width
     own, walked = tiles[:2] if p.kind != "key gradient" else tiles[1::-1]
-    resident = own * (p.key_width * p.itemsize if p.kind in ("forward", "decode") else row)
+    resident = own * (p.key_width if forward else both) * (6 if split else p.itemsize)
     area = tiles.queries * tiles.keys
-    in_flight = tiles.stages * (walked * row + area * p.square_bytes)
+    in_flight = tiles.stages * (walked * both * p.itemsize + area * p.square_bytes)
     staged = area * 4 if p.itemsize == 4 or p.square_bytes or target.generation != 90 else 0
+    staged += walked * both * 6 * split
     return max(resident + in_flight + staged, own * max(p.key_width, p.value_width) * 4) + 2048
 
 

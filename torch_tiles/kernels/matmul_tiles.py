@@ -27,15 +27,44 @@ class Problem(NamedTuple):
 
 
 def choose(target: Target, p: Problem, splits: int | None) -> Tiles:
-    stages = 4 if target.shared_bytes > 128 << 10 else 2
-    depth = 256 // p.itemsize
+    """Measured on an H100 with `benchmarks.tune`; smaller GPUs get shorter pipelines."""
     if splits is not None:  # nothing may depend on the rows, or a row's bits would
-        return Tiles(64, 64, depth // 2, splits, 4, stages)
-    if p.height == 1:
-        tiles = Tiles(1, 8, 512, 1, 4, 1) if p.along_k else Tiles(1, 128, 32, 1, 4, 1)
-    else:
-        rows = min(max(16, power_of_two(p.height)), 64)
-        tiles = Tiles(rows, 64, depth, 1, 4, stages)
-    boxes = p.matrices * ceil_div(p.height, tiles.rows) * ceil_div(p.width, tiles.columns)
-    runs = min(2 * target.processors // boxes, p.length // (4 * tiles.depth), 64)
-    return tiles._replace(runs=max(runs, 1))
+        return _fitted(Tiles(64, 64, 128, splits), target, p)
+    tiles = _by_lanes(p) if p.height == 1 else _fitted(_by_matrix_units(target, p), target, p)
+    # A relay costs a few microseconds, so it must at least triple the programs at work.
+    runs = target.processors * (4 if p.height == 1 else 1) // _boxes(tiles, p)
+    runs = min(runs, p.length // (4 * tiles.depth), 32)
+    return tiles._replace(runs=runs if runs > 2 or (runs == 2 and p.height == 1) else 1)
+
+
+def _boxes(tiles: Tiles, p: Problem) -> int:
+    return p.matrices * ceil_div(p.height, tiles.rows) * ceil_div(p.width, tiles.columns)
+
+
+def _by_lanes(p: Problem) -> Tiles:
+    if not p.along_k:
+        return Tiles(1, 64, 128, 1, stages=1)
+    depth = min(1024, power_of_two(p.length))
+    return Tiles(1, 1024 // depth, depth, 1, stages=1)
+
+
+def _by_matrix_units(target: Target, p: Problem) -> Tiles:
+    if p.height > 16:  # the largest tile that leaves the last run few parts to fold
+        fewest = 4 if p.length >= 1 << 16 else 8
+        shapes = [(64, 64, 128), (64, 32, 128), (32, 32, 256)]
+        sizes = [Tiles(*shape, 1) for shape in shapes if shape[0] < 2 * p.height]
+        return next((t for t in sizes if _boxes(t, p) >= fewest), Tiles(16, 32, 256, 1))
+    columns = p.matrices * p.width
+    if columns < 16 * target.processors:
+        return Tiles(16, 32, 256, 1, stages=5)
+    if p.along_k:
+        return Tiles(16, 16, 256, 1, warps=2, stages=5)
+    return Tiles(16, 128, 64, 1, stages=5) if columns >= 96 * target.processors else Tiles(16, 64, 256, 1)
+
+
+def _fitted(tiles: Tiles, target: Target, p: Problem) -> Tiles:
+    depth = min(tiles.depth * 2 // p.itemsize, max(16, power_of_two(p.length)))
+    stage = (tiles.rows + tiles.columns) * depth * p.itemsize
+    reserved = 3 * stage // 2 if p.itemsize == 4 else 0  # float32 is held again, in three parts
+    stages = (target.shared_bytes - reserved - 2048) // stage
+    return tiles._replace(depth=depth, stages=max(1, min(tiles.stages, stages)))

@@ -92,8 +92,10 @@ class Plan:
         self.launches.append(Launch(*args, **kwargs))
 
     def precision(self, dtype: torch.dtype) -> str:
-        """Triton would use TF32 unasked."""
-        return "tf32" if self.tf32 and dtype == torch.float32 and self.target.generation else "ieee"
+        """Six bfloat16 products are as accurate as one in float32, and run on matrix units."""
+        if dtype != torch.float32 or not self.target.generation:
+            return "ieee"
+        return "tf32" if self.tf32 else "bf16x6"
 
 
 def hint(n: int | torch.SymInt) -> int:

@@ -23,7 +23,7 @@ def plan_tile_states(
 ) -> None:
     (states,) = outputs
     state = state_of(parse(program).score)
-    generated = generate((("state", (state,)),), False)
+    generated = generate((("state", (state,)),))
     rows = next(n for n in (1, 16, TILE) if n == TILE or known(shape[2] <= n))
     whole = any(e.op.startswith("tile_") and e.is_square for e in E.walk(state))
     batch = 128 // rows if whole and rows > 1 else 32

@@ -34,9 +34,11 @@ def suits_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> bool:
 def needs_tile_states(program: Program, query: Tensor, key: Tensor, value: Tensor, training: bool) -> bool:
     """Whether skipping tiles takes a map, rather than index arithmetic alone."""
     score = program.score
-    if not masking_of(score).hides or known(query.shape[2] <= TILE) & known(key.shape[2] <= TILE):
+    by_kernel = target_of(query.device) and suits_kernel(query, key, value)
+    few = 4 * TILE if by_kernel else TILE  # up to here, a map costs more than it saves
+    if not masking_of(score).hides or (known(query.shape[2] <= few) and known(key.shape[2] <= few)):
         return False
-    if target_of(query.device) and suits_kernel(query, key, value):
+    if by_kernel:
         return not key_span(score) or (training and not query_span(score))
     return query.is_cpu and state_of(score).has_loads and query.numel() != 0 and key.numel() != 0
 

@@ -25,10 +25,10 @@ def triton_type(dtype: torch.dtype) -> str:
 
 
 @functools.lru_cache(1024)
-def generate(parts: tuple[tuple[str, tuple[Expr, ...]], ...], approximate: bool) -> Generated:
+def generate(parts: tuple[tuple[str, tuple[Expr, ...]], ...], nvidia: bool = False, half: bool = False) -> Generated:
     """A function that returns the expressions of the part that its first argument names.
 
-    `approximate` allows hardware approximations that are as good as 16-bit arithmetic.
+    With `half` inputs, hardware approximations that are as good as 16-bit arithmetic are allowed.
     """
     numbers: list[Expr] = []
     lines = []
@@ -37,8 +37,8 @@ def generate(parts: tuple[tuple[str, tuple[Expr, ...]], ...], approximate: bool)
         names: dict[Expr, str] = {}
         lines.append(f"    {'elif' if lines else 'if'} PART == {part!r}:")
         for e in E.walk(*roots):
-            fast = approximate and "score" in e.reads and e.dtype == torch.float32
-            code = _code(e, [names[arg] for arg in e.args], numbers, fast)
+            fast = nvidia and half and "score" in e.reads and e.dtype == torch.float32
+            code = _code(e, [names[arg] for arg in e.args], numbers, nvidia, fast)
             names[e] = f"v{len(names)}"
             lines.append(f"        {names[e]} = {code}")
         lines.append(f"        result = ({''.join(f'{names[root]}, ' for root in roots)})")
@@ -48,12 +48,18 @@ def generate(parts: tuple[tuple[str, tuple[Expr, ...]], ...], approximate: bool)
     return Generated(name, header + body + "\n", tuple(e.value for e in numbers))
 
 
+def is_scattered(load: Expr) -> bool:
+    """Whether `views.gather` suits this load: neighbouring scores' elements are not neighbours."""
+    computed = any(i.reads & {"q", "k"} and i not in E.AXES for i in load.args)
+    return load.is_square and computed and load.dtype.itemsize in (2, 4)
+
+
 def _literal(value: float, dtype: torch.dtype) -> str:
     text = repr(value) if math.isfinite(value) else f"float('{value}')"
     return f"tl.full([], {text}, {triton_type(dtype)})"
 
 
-def _code(e: Expr, args: list[str], numbers: list[Expr], approximate: bool) -> str:
+def _code(e: Expr, args: list[str], numbers: list[Expr], nvidia: bool, approximate: bool) -> str:
     held = triton_type(e.held_as)
     if e.is_const and e.dtype == torch.float32 and 1e-30 < abs(e.value) < 1e4:
         if e not in numbers:
@@ -72,7 +78,8 @@ def _code(e: Expr, args: list[str], numbers: list[Expr], approximate: bool) -> s
     if e.op == "lag":
         return f"(at.k + {args[0]}) - at.q"
     if e.op in E.LOADS:
-        return f"views.read(given.captures[{e.value}], ({''.join(f'{a}, ' for a in args)}))"
+        read = "gather" if nvidia and is_scattered(e) else "read"
+        return f"views.{read}(given.captures[{e.value}], ({''.join(f'{a}, ' for a in args)}))"
     if e.op == "cast":
         return f"{args[0]}.to({held})"
     if e.op in ("tile_min", "tile_max"):

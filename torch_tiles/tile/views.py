@@ -54,6 +54,34 @@ def read(view: View, index: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def gather(view: View, index: tl.tuple) -> tl.tensor:
+    """`read` for scattered 2- or 4-byte elements on NVIDIA, straight into the scores' registers.
+
+    `tl.load` would stage each element in shared memory, to change its layout.
+    """
+    pointers, inside = locate(view, index)
+    dtype: tl.constexpr = view.data.dtype.element_ty
+    BITS: tl.constexpr = dtype.primitive_bitwidth
+    bits = tl.inline_asm_elementwise(
+        _predicated_load(BITS),
+        "=r,l,r" if BITS == 32 else "=h,l,r",
+        [pointers.to(tl.int64, bitcast=True), inside.to(tl.int32)],
+        tl.int32 if BITS == 32 else tl.int16,
+        True,
+        1,
+    )
+    return bits.to(dtype, bitcast=True)
+
+
+@triton.constexpr_function
+def _predicated_load(bits: int) -> str:
+    return (
+        "{ .reg .pred p; setp.ne.u32 p, $2, 0;"
+        f" mov.b{bits} $0, 0; @p ld.global.nc.b{bits} $0, [$1]; }}"
+    )
+
+
+@triton.jit
 def write(view: View, index: tl.tuple, value: tl.tensor, wanted: tl.tensor) -> None:
     pointers, inside = locate(view, index)
     tl.store(pointers, value, inside & wanted)

@@ -1,0 +1,37 @@
+"""Time GPU work without the host's share, by replaying it as a CUDA graph."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+PAST_L2 = 200 << 20  # bytes to rotate through, so that no call finds its data in the cache
+
+
+def capture(calls: Sequence[Callable[[], Any]]) -> torch.cuda.CUDAGraph:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        calls[0]()  # compiles, and makes this stream's workspaces
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph
+
+
+def device_microseconds(calls: Sequence[Callable[[], Any]], replays: int = 5) -> float:
+    """The median time of one call."""
+    graph = capture(calls)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:])) * 1e3 / len(calls)
