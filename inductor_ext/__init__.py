@@ -1,1 +1,6 @@
-"""The `torch.compile` backend of torch-tiles."""
+"""The `torch.compile` backend of torch-tiles, and `explain`."""
+
+from inductor_ext.explaining import explain
+from inductor_ext.report import Report, SiteReport
+
+__all__ = ["Report", "SiteReport", "explain"]

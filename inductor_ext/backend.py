@@ -5,23 +5,36 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._inductor.compile_fx import compile_fx
+from torch.fx import GraphModule
 
 from inductor_ext import compat, lowering  # noqa: F401
 from inductor_ext.options import split_options
 from inductor_ext.passes import with_our_passes
+from inductor_ext.report import SiteReport
+from inductor_ext.rewrite.graph import rewrite_graph
+
+
+def compile_and_report(
+    graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, options: dict[str, Any] | None
+) -> tuple[Callable[..., Any], list[SiteReport]]:
+    compat.warn_if_unsupported()
+    ours, inductor = split_options(options)
+    patches = with_our_passes(compat.inductor_patches(mode, inductor))
+    sites = rewrite_graph(graph, ours)
+    return compile_fx(graph, example_inputs, config_patches=patches), sites
 
 
 def compile_graph(
-    graph: torch.fx.GraphModule,
+    graph: GraphModule,
     example_inputs: Sequence[Any],
     *,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    compat.warn_if_unsupported()
-    ours, inductor = split_options(options)
-    patches = compat.inductor_patches(mode, inductor)
-    return compile_fx(graph, example_inputs, config_patches=with_our_passes(patches))
+    """The entry point behind `backend="tiles"`."""
+    return compile_and_report(graph, example_inputs, mode, options)[0]
+
+
+compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -50,3 +50,8 @@ def kernels_in(wrapper: str) -> Iterator[tuple[str, Any]]:
         for name, value in vars(PyCodeCache.load(source)).items():
             if isinstance(value, CachingAutotuner):
                 yield name, value
+
+
+def reset_cuda_graphs() -> None:
+    """What `torch.compiler.reset()` does for Inductor's own backend."""
+    torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()

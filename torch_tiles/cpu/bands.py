@@ -82,8 +82,8 @@ def bands(score: Expr, box: Box, states: Tensor | None, rows: int) -> Iterator[B
             table = tile_states(score, box).numpy()
         else:
             table = _index_states(score, shape, tuple(box.sizes))
-        grid = _coarsen(table, 1, table.shape[1])[:, 0]
-    grid = _coarsen(grid, 1, rows // TILE)
+        grid = coarsen(table, 1, table.shape[1])[:, 0]
+    grid = coarsen(grid, 1, rows // TILE)
     tallest = max(1, _MOST_SCORES // (length * rows))
     for entries, matrix in _equal_runs(grid, batch):
         part = box.along(0, entries if len(grid) > 1 else slice(0, batch))
@@ -96,7 +96,7 @@ def bands(score: Expr, box: Box, states: Tensor | None, rows: int) -> Iterator[B
             yield Band(part.along(2, slice(steps.start * rows, min(steps.stop * rows, height))), pieces)
 
 
-def _coarsen(states: np.ndarray, axis: int, factor: int) -> np.ndarray:
+def coarsen(states: np.ndarray, axis: int, factor: int) -> np.ndarray:
     if factor == 1:
         return states
     starts = np.arange(0, states.shape[axis], factor)

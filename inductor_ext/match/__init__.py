@@ -1,0 +1,1 @@
+"""A Dynamo graph in, attention sites out. Nothing here knows of Triton."""

@@ -1,0 +1,139 @@
+"""Axes that keep their identity through views.
+
+A tensor's layout lists, for each dimension, the axes that it is made of, outermost first. A
+reshape regroups them, and splits an axis where a new dimension ends inside it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from inductor_ext.match.reader import Step
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+
+
+@dataclasses.dataclass(eq=False)
+class Axis:
+    size: int
+    parts: tuple[Axis, ...] = ()
+    position: Expr | None = None  # for an index that is computed, not an axis of the scores
+
+
+Dim = tuple[Axis, ...]
+Layout = list[Dim]
+
+RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "_reshape_alias"}
+COPIES = {"alias", "clone", "detach", "lift_fresh", "lift_fresh_copy"}
+
+
+def fresh(size: int) -> Dim:
+    return () if size == 1 else (Axis(size),)
+
+
+def leaves(*dims: Iterable[Axis]) -> Dim:
+    return tuple(leaf for dim in dims for axis in dim for leaf in (leaves(axis.parts) or (axis,)))
+
+
+def size_of(dim: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in dim)
+
+
+def equal(a: int, b: int) -> bool:
+    """For all values of symbolic sizes, so that no coincidence is built in."""
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(a == b)
+
+
+def _quotient(a: int, b: int) -> int | None:
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if a % b == 0 else None
+    quotient = a // b
+    return quotient if equal(quotient * b, a) else None
+
+
+def regroup(layout: Layout, shape: Sequence[int]) -> Layout | None:
+    """The layout after a reshape; None if a dimension would cut across axes unevenly."""
+    pending, result = list(leaves(*layout)), []
+    for size in shape:
+        dim: list[Axis] = []
+        while not equal(size, 1):
+            if not pending:
+                return None
+            axis = pending.pop(0)
+            rest = _quotient(size, axis.size)
+            if rest is None:
+                inner = _quotient(axis.size, size)
+                if inner is None or axis.position is not None:
+                    return None
+                axis.parts = (Axis(size), Axis(inner))
+                pending.insert(0, axis.parts[1])
+                axis, rest = axis.parts[0], 1
+            dim.append(axis)
+            size = rest
+        result.append(tuple(dim))
+    return None if pending else result
+
+
+def permutation(step: Step) -> list[int] | None:
+    """For a permuting op, the input dimension of each output dimension."""
+    order = list(range(len(step.output.shape)))
+    if step.name == "permute":
+        return [order[d] for d in step.args["dims"]]
+    if step.name == "transpose" and order:
+        a, b = step.args["dim0"], step.args["dim1"]
+        order[a], order[b] = order[b], order[a]
+        return order
+    return order[::-1] if step.name == "t" else None
+
+
+def is_copy(step: Step) -> bool:
+    whole_slice = step.name == "slice" and all(map(equal, step.first.shape, step.output.shape))
+    return step.name in COPIES or whole_slice
+
+
+def is_view(step: Step) -> bool:
+    """Whether every input element reaches the output, unchanged."""
+    reshapes = step.name in RESHAPES and step.first.dtype == step.output.dtype
+    return reshapes or is_copy(step) or step.name == "expand" or permutation(step) is not None
+
+
+def broadcast_to(layout: Layout, shape: Sequence[int]) -> Layout:
+    """New axes for the dimensions that broadcasting makes."""
+    padded = [()] * (len(shape) - len(layout)) + layout
+    return [dim or fresh(size) for dim, size in zip(padded, shape)]
+
+
+def broadcast_from(layout: Layout, shape: Sequence[int]) -> Layout:
+    """The layout of an operand of this shape."""
+    return [() if equal(size, 1) else dim for dim, size in zip(layout[len(layout) - len(shape) :], shape)]
+
+
+def forward(step: Step, layout: Layout) -> Layout | None:
+    """Through a view, from its input to its output."""
+    if (order := permutation(step)) is not None:
+        return [layout[d] for d in order]
+    if step.name in RESHAPES:
+        return regroup(layout, step.output.shape)
+    return broadcast_to(layout, step.output.shape)
+
+
+def backward(step: Step, layout: Layout) -> Layout | None:
+    """Through a view or a `repeat`, from its output to its input."""
+    shape = step.first.shape
+    if (order := permutation(step)) is not None:
+        return [layout[order.index(d)] for d in range(len(order))]
+    if step.name in RESHAPES:
+        return regroup(layout, shape)
+    if step.name == "repeat":
+        splits = [regroup([dim], [size_of(dim) // n, n]) for dim, n in zip(layout[len(layout) - len(shape) :], shape)]
+        return [split[1] for split in splits if split] if all(splits) else None
+    return broadcast_from(layout, shape)
+
+
+def placeholder(dim: Dim) -> Expr:
+    """The position along these axes, until they are assigned to batch, head, query and key."""
+    return E.node("axes", (), torch.int64, dim) if dim else E.ZERO

@@ -1,0 +1,52 @@
+"""The tensors and integers that a graph's score programs read, numbered once for all its sites."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from inductor_ext.match.pointwise import Unsupported
+from inductor_ext.match.reader import Reader
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+
+
+class Read(NamedTuple):
+    """A node's tensor as the node `reader` saw it. The two differ if it is written in place."""
+
+    node: Node
+    reader: Node
+
+
+class Captures:
+    def __init__(self, reader: Reader) -> None:
+        self._writes = reader.writes
+        self._slots: dict[Any, int] = {}
+        self.tensors: list[Read | torch.SymFloat] = []
+        self.sizes: list[int] = []
+
+    def tensor(self, read: Read) -> int:
+        return self._slot((read.node, self._writes.before(*read)), self.tensors, read)
+
+    def _slot(self, key: Any, items: list[Any], item: Any) -> int:
+        if key not in self._slots:
+            self._slots[key] = len(items)
+            items.append(item)
+        return self._slots[key]
+
+    def number(self, x: Any) -> Expr:
+        """A Python or symbolic number."""
+        if isinstance(x, bool | int | float):
+            return E.const(x, {bool: torch.bool, int: torch.int64, float: torch.float64}[type(x)])
+        if not isinstance(x, torch.SymInt | torch.SymFloat) or x.node.hint is None:
+            raise Unsupported("a number that depends on data")
+        symbols = x.node.expr.free_symbols
+        if isinstance(x, torch.SymInt):
+            if symbols and not -E.MAX_INDEX < x < E.MAX_INDEX:
+                raise Unsupported("an integer past 2^28")
+            return E.size(self._slot(x.node.expr, self.sizes, x)) if symbols else E.const(int(x))
+        if not any(symbol.is_integer for symbol in symbols):
+            return self.number(float(x))  # a module's attribute: guard on it
+        return E.load(self._slot(x.node.expr, self.tensors, x), (), torch.float64, "table")

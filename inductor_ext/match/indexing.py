@@ -1,0 +1,216 @@
+"""Follow a mask or a bias back to index arithmetic and small tensors, so that it is never built."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from inductor_ext.match import axes, pointwise
+from inductor_ext.match.axes import Axis, Dim, Layout
+from inductor_ext.match.captures import Captures, Read
+from inductor_ext.match.pointwise import Unsupported
+from inductor_ext.match.reader import Reader, Step, Value
+from inductor_ext.match.state import example
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.program import DTYPE_NAMES, MAX_DEPTH
+
+_FARTHEST = 120  # steps
+_FILLED = {"ones": 1, "zeros": 0, "zero": 0, "full": "fill_value", "scalar_tensor": "s"}
+_SUBSETS = {"slice", "select", "flip", "split", "split_with_sizes", "unbind", "repeat"}
+
+
+def cuts_gradient(value: Value) -> bool:
+    """Whether this was detached from inputs that need gradients."""
+    fake = value.fake
+    if not value.is_result or fake.requires_grad or not fake.is_floating_point():
+        return False
+    inputs = map(example, value.node.all_input_nodes)
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+
+
+class Follower:
+    """Gives the element of a tensor at a position, as an expression."""
+
+    def __init__(self, reader: Reader, captures: Captures, query: Dim, key: Dim, training: bool) -> None:
+        self.reader, self.captures, self.training = reader, captures, training
+        self.query, self.key = query, key
+        self._done: dict[Any, Expr] = {}
+        self._depth = 0
+
+    def operand(self, x: Any, layout: Layout, reader: Node) -> Expr:
+        """A number, or a tensor that broadcasts against this layout."""
+        if not isinstance(x, Value):
+            return self.captures.number(x)
+        return self.element(x, axes.broadcast_from(layout, x.shape), reader)
+
+    def element(self, value: Value, layout: Layout, reader: Node) -> Expr:
+        """Widened, if it is 16-bit."""
+        if value.dtype not in DTYPE_NAMES:
+            raise Unsupported(f"a tensor of {value.dtype}")
+        key = (value, tuple(layout), value.is_result and self.reader.writes.before(value.node, reader))
+        if key not in self._done:
+            self._depth += 1
+            try:
+                self._done[key] = self._follow(value, layout, reader)
+            except Unsupported:
+                if not value.is_result:
+                    raise
+                slot = self.captures.tensor(Read(value.node, reader))
+                loaded = E.load(slot, map(self._position, layout), value.dtype)
+                self._done[key] = E.cast(loaded, E.wide(value.dtype))
+            finally:
+                self._depth -= 1
+        return self._done[key]
+
+    def _follow(self, value: Value, layout: Layout, reader: Node) -> Expr:
+        if not value.is_result and value.made_by is None and value.fake.numel() == 1:
+            return self._literal(value)
+        step = self.reader.source(value, reader)
+        detached = cuts_gradient(value) and self.training and step and self._reads_tensors(value)
+        if step is None or self._depth > _FARTHEST or detached or value.fake.numel() == 0:
+            raise Unsupported("an opaque tensor")
+        if axes.is_view(step) or step.name in _SUBSETS:
+            return self.element(step.first, self._before_view(step, value, layout), step.node)
+        small = not self._is_square(layout)
+        if small and value.dtype.is_floating_point and any(layout) and pointwise.is_pointwise(step):
+            raise Unsupported("cheaper to load than to compute")
+        found = self._compute(step, layout)
+        if found.depth > MAX_DEPTH // 2 or (small and found.has_loads):
+            raise Unsupported("cheaper to load than to compute")
+        return found
+
+    def _reads_tensors(self, value: Value) -> bool:
+        """`x.new_full(...)` has `x` for an input, but no gradient to cut."""
+        return any(self.reader.uses_data(step) for step in self.reader.steps(value.node))
+
+    def _literal(self, value: Value) -> Expr:
+        if isinstance(value.fake, torch._subclasses.FakeTensor):
+            raise Unsupported("an opaque tensor")
+        with torch.utils._python_dispatch._disable_current_modes():
+            return E.const(value.fake.item(), E.wide(value.dtype))
+
+    def _is_square(self, layout: Layout) -> bool:
+        used = {leaf for dim in layout for e in E.walk(self._position(dim)) if e.op == "axes" for leaf in axes.leaves(e.value)}
+        # With one query, as in decoding, predicates over the keys are still worth recovering.
+        return all(not used.isdisjoint(axes.leaves(dim)) for dim in (self.query, self.key) if dim) and bool(used)
+
+    def _position(self, dim: Dim) -> Expr:
+        position = E.ZERO
+        for computed, group in itertools.groupby(dim, lambda axis: axis.position is not None):
+            for run in [(axis,) for axis in group] if computed else [tuple(group)]:
+                offset = run[0].position or axes.placeholder(run)
+                position = offset if position is E.ZERO else position * self._int(axes.size_of(run)) + offset
+        return position
+
+    def _int(self, n: int) -> Expr:
+        return self.captures.number(n)
+
+    def _at(self, position: Expr, size: int) -> Dim:
+        if axes.equal(size, 1):
+            return ()
+        if position.op == "axes" and axes.equal(axes.size_of(position.value), size):
+            return position.value
+        return (Axis(size, position=position),)
+
+    def _before_view(self, step: Step, value: Value, layout: Layout) -> Layout:
+        shape = step.first.shape
+        if step.name == "repeat":
+            tail = layout[len(layout) - len(shape) :]
+            return axes.backward(step, layout) or [self._at(self._position(dim) % self._int(n), n) for dim, n in zip(tail, shape)]
+        if axes.is_view(step):
+            found = axes.backward(step, layout)
+            return self._unflatten(layout, shape) if found is None else found
+        layout = list(layout)
+        if step.name == "flip":
+            for d in step.args["dims"]:
+                layout[d] = self._at(self._int(shape[d] - 1) - self._position(layout[d]), shape[d])
+            return layout
+        d, which = step.args["dim"] % len(shape), step.outputs.index(value)
+        if step.name in ("select", "unbind"):
+            index = step.args.get("index", which)
+            layout.insert(d, self._at(self._int(index + shape[d] if index < 0 else index), shape[d]))
+            return layout
+        start = step.args.get("start") or sum(part.shape[d] for part in step.outputs[:which])
+        start = torch.sym_max(start + shape[d], 0) if start < 0 else start
+        position = self._position(layout[d]) * self._int(step.args.get("step", 1)) + self._int(start)
+        layout[d] = self._at(position, shape[d])
+        return layout
+
+    def _unflatten(self, layout: Layout, shape: tuple[int, ...]) -> Layout:
+        flat = self._position(tuple(axis for dim in layout for axis in dim))
+        return [self._at(flat // self._int(math.prod(shape[d + 1 :])) % self._int(n), n) for d, n in enumerate(shape)]
+
+    def _compute(self, step: Step, layout: Layout) -> Expr:
+        name, args, dtype = step.name.removeprefix("new_").removesuffix("_like"), step.args, step.output.dtype
+        if pointwise.is_pointwise(step):
+            return pointwise.translate(step, lambda x: self.operand(x, layout, step.node))
+        if name in _FILLED:
+            return E.rounded(self.captures.number(args.get(_FILLED[name], _FILLED[name])), dtype)  # type: ignore[arg-type]
+        if name == "arange":
+            start, stride = (self.captures.number(args.get(*pair)) for pair in (("start", 0), ("step", 1)))
+            if start.dtype != torch.int64 or stride.dtype != torch.int64:
+                raise Unsupported("a fractional range")
+            return E.rounded(self._position(layout[0]) * stride + start, dtype)
+        if name == "eye":
+            return E.rounded(E.apply("eq", *map(self._position, layout)), dtype)
+        if name in ("tril", "triu"):
+            row, column = map(self._position, layout[-2:])
+            edge = row + self._int(args["diagonal"])
+            return E.where(column <= edge if name == "tril" else edge <= column, self.element(step.first, layout, step.node), 0)
+        if name in ("cat", "constant_pad_nd"):
+            return self._concatenated(step, layout) if name == "cat" else self._padded(step, layout)
+        return self.element(step.first, self._before_gather(step, layout), step.node)
+
+    def _within(self, position: Expr, size: int) -> Dim:
+        """Both sides of a `where` are evaluated, so the side that is not taken must stay in range."""
+        return self._at(E.apply("maximum", E.apply("minimum", position, self._int(size - 1)), 0), size)
+
+    def _concatenated(self, step: Step, layout: Layout) -> Expr:
+        d, start, result = step.args["dim"] % len(layout), 0, None
+        position = self._position(layout[d])
+        for part in [part for part in step.first if part.fake.numel() != 0]:
+            inside = [*layout[:d], self._within(position - self._int(start), part.shape[d]), *layout[d + 1 :]]
+            found = E.rounded(self.element(part, inside, step.node), step.output.dtype)
+            result = found if result is None else E.where(position < self._int(start), result, found)
+            start += part.shape[d]
+        assert result is not None
+        return result
+
+    def _padded(self, step: Step, layout: Layout) -> Expr:
+        inner, inside = list(layout), E.TRUE
+        for i, before in enumerate(step.args["pad"][::2], 1):
+            position, size = self._position(layout[-i]) - self._int(before), step.first.shape[-i]
+            inner[-i], inside = self._within(position, size), inside & (position >= 0) & (position < self._int(size))
+        fill = E.rounded(self.captures.number(step.args["value"]), step.output.dtype)
+        return E.where(inside, self.element(step.first, inner, step.node), fill)
+
+    def _before_gather(self, step: Step, layout: Layout) -> Layout:
+        args = step.args
+
+        def picked(indices: Value, at: Layout, d: int) -> Dim:
+            if indices.dtype not in (torch.int32, torch.int64):
+                raise Unsupported("a boolean index")
+            position, size = E.cast(self.operand(indices, at, step.node), torch.int64), step.first.shape[d]
+            wraps = step.name == "index" and position.op != "axes"
+            return self._at(E.where(position < 0, position + self._int(size), position) if wraps else position, size)
+
+        plain_gradient = not self.training or (args.get("padding_idx") == -1 and not args["scale_grad_by_freq"] and not args["sparse"])
+        if step.name == "embedding" and plain_gradient:
+            return [picked(args["indices"], layout[:-1], 0), layout[-1]]
+        if step.name in ("gather", "index_select") and layout:
+            d = args["dim"] % len(layout)
+            rest = [self._at(self._position(dim), n) for dim, n in zip(layout, step.first.shape)]
+            return [*rest[:d], picked(args["index"], layout if step.name == "gather" else [layout[d]], d), *rest[d + 1 :]]
+        if step.name != "index":
+            raise Unsupported(f"`{step.name}`")
+        given = {d: x for d, x in enumerate(args["indices"]) if x is not None}
+        # Adjacent index tensors put their shape in their own place, and others put it first.
+        first = min(given) if max(given) - min(given) < len(given) else 0
+        stop = first + max(len(x.shape) for x in given.values())
+        others = iter(layout[:first] + layout[stop:])
+        return [picked(given[d], layout[first:stop], d) if d in given else next(others) for d in range(len(step.first.shape))]

@@ -1,0 +1,144 @@
+"""ATen's pointwise ops as score expressions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from inductor_ext.match.reader import Step, Value
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr, apply, where
+from torch_tiles.score.operations import OPERATIONS
+
+
+class Unsupported(Exception):
+    pass
+
+
+def _add(x: Expr, y: Expr, alpha: Expr | None = None) -> Expr:
+    return x | y if x.dtype == torch.bool else x + (y if alpha is None else y * alpha)
+
+
+def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
+    if not x.dtype.is_floating_point:
+        floored = x // y
+        return floored if rounding == "floor" else where((floored < 0) & apply("ne", x % y, 0), floored + 1, floored)
+    if rounding is not None:
+        raise Unsupported("rounded division of floats")
+    return x * (1 / y.value) if "score" in x.reads and y.is_const and y.value else x / y
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    if y.is_const and y.value in (1, 2, 3):
+        return functools.reduce(Expr.__mul__, [x] * int(y.value))
+    return apply("pow", x, y)
+
+
+def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
+    """At a bound the gradient goes to `x`, where `maximum` would halve it."""
+    for name, bound in (("maximum", low), ("minimum", high)):
+        if bound is not None and x.dtype.is_floating_point and not (bound.is_const and abs(bound.value) > 6e4):
+            x = where(x < bound if name == "maximum" else x > bound, bound, x)
+        elif bound is not None:
+            x = apply(name, x, bound)
+    return x
+
+
+def _nan_to_num(x: Expr, nan: Expr | None, high: Expr | None, low: Expr | None) -> Expr:
+    if high is None or low is None:
+        raise Unsupported("nan_to_num without bounds")
+    return where(apply("ne", x, x), nan or 0.0, where(apply("eq", apply("abs", x), math.inf), where(x > 0.0, high, low), x))
+
+
+def _gelu(x: Expr, approximate: str) -> Expr:
+    if approximate == "tanh":
+        return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
+    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0)
+
+
+def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
+    capped = _clamp(x * beta, None, threshold)
+    return where(x * beta > threshold, x, apply("log1p", apply("exp", capped)) / beta)
+
+
+# Operands arrive in the schema's order, all in the dtype that the op computes in.
+_RULES: dict[str, Callable[..., Expr]] = {
+    **{name: functools.partial(apply, name) for name in OPERATIONS if name != "where"},
+    "add": _add,
+    "sub": lambda x, y, alpha=None: x - (y if alpha is None else y * alpha),
+    "rsub": lambda x, y, alpha=None: y - (x if alpha is None else x * alpha),
+    "mul": lambda x, y: x & y if x.dtype == torch.bool else x * y,
+    "div": _divide,
+    "floor_divide": lambda x, y: _divide(x, y, "floor"),
+    "remainder": Expr.__mod__,
+    "pow": _power,
+    "neg": Expr.__neg__,
+    "reciprocal": lambda x: apply("div", 1.0, x),
+    "sign": lambda x: where(x > 0, E.const(1, x.dtype), where(x < 0, E.const(-1, x.dtype), 0)),
+    "gt": Expr.__gt__,
+    "ge": Expr.__ge__,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
+    "relu": lambda x: where(x <= 0, 0, x),
+    "leaky_relu": lambda x, slope: where(x > 0.0, x, x * slope),
+    "silu": lambda x: x * apply("sigmoid", x),
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "nan_to_num": _nan_to_num,
+    "addcmul": lambda x, a, b, value: x + a * b * value,
+    "isnan": lambda x: apply("ne", x, x),
+    "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
+    "isneginf": lambda x: apply("eq", x, -math.inf),
+    "where": where,
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "fill": lambda _, value: value,
+    "copy": lambda _, source, __: source,
+    "_to_copy": lambda x: x,
+    **{f"{kind}_{name}": functools.partial(apply, name) for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")},
+}
+_TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isneginf"}
+_SELECTS = {"where", "masked_fill", "fill", "copy", "_to_copy"}  # these round numbers as they are stored
+_PRESERVES_FILLS = {"add", "sub", "where", "masked_fill", "_to_copy"}
+
+
+def is_pointwise(step: Step) -> bool:
+    return step.name in _RULES
+
+
+def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
+    """`operand` gives the expression of a Value or a number. 16-bit results come back widened."""
+    dtype = step.output.dtype
+    args = dict(self=step.first) if step.name == "_to_copy" else step.args
+    if step.name in _TESTS:
+        compared = [x.fake if isinstance(x, Value) else x for x in args.values()]
+        dtype = torch.result_type(compared[0], compared[-1])
+    elif step.name.startswith("logical_"):
+        dtype = torch.bool
+
+    def convert(name: str, x: Any) -> Any:
+        if x is None or isinstance(x, str) or name == "non_blocking":
+            return x
+        if name in ("mask", "condition"):
+            return E.cast(operand(x), torch.bool)
+        e = operand(x)
+        exact = not isinstance(x, Value) and step.name not in _SELECTS | _TESTS
+        return E.cast(e, E.wide(dtype)) if exact or "score" in e.reads or (isinstance(x, Value) and x.dtype == dtype) else E.rounded(e, dtype)
+
+    operands = [convert(name, x) for name, x in args.items()]
+    try:
+        result = _RULES[step.name](*operands)
+    except TypeError as error:
+        raise Unsupported(str(error)) from None
+    dtype = step.output.dtype
+    if "score" not in result.reads:
+        return E.rounded(result, dtype)
+    result = E.cast(result, E.wide(dtype))
+    # Scores stay unrounded, which is only more accurate, except where a fill may have met them.
+    exact_already = step.name in ("where", "masked_fill") or result.op in ("score", "narrow")
+    return E.narrow(result, dtype) if step.name in _PRESERVES_FILLS and not exact_already else result

@@ -1,0 +1,1 @@
+"""Splice our ops into a Dynamo graph, in place, before autograd sees it."""

@@ -1,0 +1,132 @@
+"""Add nodes to a Dynamo graph by running ordinary tensor code on its example values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Graph, Node
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy import functions as sym
+
+from inductor_ext.match.reader import Declined
+from inductor_ext.match.state import example
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ARITHMETIC = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Pow: operator.pow,
+    sym.FloorDiv: operator.floordiv,
+    sym.CleanDiv: operator.floordiv,
+    sym.Mod: operator.mod,
+    sym.PythonMod: operator.mod,
+    sym.Max: torch.sym_max,
+    sym.Min: torch.sym_min,
+}
+
+
+class Emitter(TorchFunctionMode):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self._nodes: dict[int, tuple[Tensor, Node]] = {}
+        self.replaced: dict[Node, Node] = {}
+        self._meta: dict[str, Any] = {}
+        self._added: list[Node] = []
+        self._position: Node
+        self._holders: dict[sympy.Expr, list[tuple[Node, int | None]]] = {}
+        for node in graph.nodes:
+            x = example(node)
+            found = enumerate(x.shape) if isinstance(x, Tensor) and not x.is_nested else [(None, x)]
+            for dim, n in found:
+                if isinstance(n, _SYMBOLIC):
+                    self._holders.setdefault(n.node.expr, []).append((node, dim))
+
+    @contextlib.contextmanager
+    def before(self, node: Node, training: bool) -> Iterator[None]:
+        """Emit in front of `node`. If the body raises, what it added is removed."""
+        self._position, self._added = node, []
+        self._meta = {key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in node.meta}
+        fake_mode = tree_leaves(example(node))[0].fake_mode
+        try:
+            with fake_mode, enable_python_dispatcher(), torch.set_grad_enabled(training), self:
+                yield
+        except Exception:
+            for added in reversed(self._added):
+                self.graph.erase_node(added)
+            raise
+
+    def tensor(self, node: Node) -> Any:
+        """The node's example, to compute with."""
+        if isinstance(x := example(node), Tensor):
+            self._nodes[id(x)] = x, node
+        return x
+
+    def node(self, x: Tensor) -> Node:
+        return self._nodes[id(x)][1]
+
+    def replace(self, old: Node, new: Tensor) -> None:
+        self.replaced[old] = self.node(new)
+        old.replace_all_uses_with(self.replaced[old])
+
+    def snapshot(self, node: Node, reader: Node) -> Tensor:
+        """A copy of the tensor from just before `reader`."""
+        position, self._position = self._position, reader
+        copy = self.tensor(node).clone()
+        self._position = position
+        return copy
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        parts = result if isinstance(result, tuple | list) else [result]
+        if any(isinstance(x, Tensor) for x in parts):
+            args, kwargs = torch.fx.node.map_aggregate((args, kwargs or {}), self._argument)
+            name = function.__name__
+            if name == "__getitem__":
+                function = operator.getitem
+            node = self._add(name if getattr(Tensor, name, None) is function else function, args, kwargs, result)
+            for i, x in enumerate(parts):
+                if isinstance(x, Tensor):
+                    self.tensor(node if x is result else self._add(operator.getitem, (node, i), {}, x))
+        return result
+
+    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+        with self.graph.inserting_before(self._position):
+            op = "call_method" if isinstance(target, str) else "call_function"
+            node = self.graph.create_node(op, target, tuple(args), dict(kwargs))
+        node.meta.update(self._meta, example_value=value)
+        self._added.append(node)
+        return node
+
+    def _argument(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return self.node(x)
+        if isinstance(x, _SYMBOLIC) and x.node.expr.is_number:
+            return x.node.pytype(x)
+        return self._number(x.node.expr) if isinstance(x, _SYMBOLIC) else x
+
+    def _number(self, expr: sympy.Expr) -> Any:
+        if expr.is_Integer:
+            return int(expr)
+        for holder in [expr, *self._holders]:  # later guards may have renamed a symbol
+            for node, dim in self._holders.get(holder, ()):
+                value = example(node) if dim is None else example(node).shape[dim]
+                if not node._erased and node < self._position and isinstance(value, _SYMBOLIC) and value.node.expr == expr:
+                    return node if dim is None else self._add("size", (node, dim), {}, value)
+                if not node._erased:
+                    break
+        if expr.func not in _ARITHMETIC:
+            raise Declined(f"the size {expr} is not at hand in this graph")
+        function = _ARITHMETIC[expr.func]
+        return functools.reduce(
+            lambda a, b: self._add(function, (a, b), {}, function(example(a), example(b))), map(self._number, expr.args)
+        )

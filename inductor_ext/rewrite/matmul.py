@@ -1,0 +1,74 @@
+"""Offer our matmul template for products with few rows or a long K."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from inductor_ext import vendor
+from inductor_ext.match.reader import Declined
+from inductor_ext.match.state import example, is_plain, name_of
+from inductor_ext.options import Options
+from inductor_ext.report import Fusion
+from inductor_ext.rewrite.emitter import Emitter
+from torch_tiles.kernels.plan import known
+from torch_tiles.kernels.target import target_of
+from torch_tiles.ops.library import KERNEL_DTYPES
+
+_FEW_ROWS, _SMALL_RESULT, _LONG = 16, 256, 8192
+_ARGUMENTS = {
+    "linear": ("input", "weight", "bias"),
+    "addmm": ("bias", "input", "weight"),
+    "mm": ("input", "weight"),
+    "matmul": ("input", "weight"),
+}
+
+
+class Product(NamedTuple):
+    node: Node
+    input: Node
+    weight: Node
+    bias: Node | None = None
+
+
+def find_products(graph: Graph, options: Options) -> Iterator[Product]:
+    for node in list(graph.nodes):
+        names, out = _ARGUMENTS.get(name_of(node)), example(node)
+        ours = isinstance(node.target, str) or (getattr(node.target, "__module__", None) or "torch").startswith(("torch", "_operator"))
+        if not names or not ours or not node.users or not is_plain(out) or out.dtype not in KERNEL_DTYPES:
+            continue
+        if not target_of(out.device) or (out.is_cpu and options.kernels == "auto"):
+            continue
+        args = dict(zip(names, node.args)) | dict(node.kwargs)
+        if not {"input", "weight"} <= set(args) <= set(names):  # no alpha, beta or out
+            continue
+        product = Product(node, **args)  # type: ignore[arg-type]
+        tensors = [example(n) for n in product[1:] if n is not None]
+        if not all(is_plain(t) and not has_free_unbacked_symbols(t) for t in tensors):
+            continue
+        x, w = tensors[:2]
+        if w.dim() == 2 and x.dim() >= 1 and out.is_contiguous() and x.numel() != 0 and w.numel() != 0:
+            rows = math.prod(x.shape[:-1])
+            long = known(rows <= _SMALL_RESULT) and known(out.shape[-1] <= _SMALL_RESULT) and known(x.shape[-1] >= _LONG)
+            if known(rows <= _FEW_ROWS) or long:
+                yield product
+
+
+def rewrite_product(product: Product, emitter: Emitter, options: Options) -> Fusion:
+    eager = example(product.node)
+    with emitter.before(product.node, eager.requires_grad):
+        x, w, bias = (n and emitter.tensor(emitter.replaced.get(n, n)).to(eager.dtype) for n in product[1:])
+        assert isinstance(x, Tensor) and isinstance(w, Tensor)
+        x, w = x.reshape(-1, x.shape[-1]), w.t() if name_of(product.node) == "linear" else w
+        if options.kernels == "auto" and not vendor.beats_blas(x, w, bias):
+            raise Declined("the vendor's matmul was faster")
+        x = x.view(*eager.shape[:-1], -1) if eager.dim() > 2 else x
+        out = torch.ops.tiles.matmul.default(x, w, bias, None, False, eager.dtype).view(eager.shape)
+    emitter.replace(product.node, out)
+    return Fusion("Triton template")

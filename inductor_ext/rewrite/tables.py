@@ -1,0 +1,124 @@
+"""Turn a site's graph-wide slots into one op's arguments, computing some reads ahead as tables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from inductor_ext.match.captures import Captures, Read
+from inductor_ext.match.reader import Reader
+from inductor_ext.match.state import example
+from inductor_ext.rewrite.emitter import Emitter
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.program import Program
+from torch_tiles.score.spans import linear_terms
+
+
+def _depends_on_lag_alone(e: Expr) -> bool:
+    if e.reads.isdisjoint("qk"):
+        return True
+    if e.dtype != torch.int64 or e.op not in ("add", "sub", "mul", "q", "k"):
+        return all(map(_depends_on_lag_alone, e.args))
+    terms, _ = linear_terms(e)
+    balanced = terms.pop(E.Q, 0) == -terms.pop(E.K, 0)
+    return balanced and all(all(map(_depends_on_lag_alone, term.args)) for term in terms)
+
+
+class Inputs:
+    """The tensors and sizes of one op, at the emitter's position."""
+
+    def __init__(self, reader: Reader, captures: Captures, emitter: Emitter, position: Node, tables: dict[Any, Node]) -> None:
+        self.reader, self.captures, self.emitter, self.position = reader, captures, emitter, position
+        self.device = example(position).device
+        self.tables = tables  # shared by the graph's sites
+        self.tensors: list[Tensor] = []
+        self.sizes: list[int] = []
+        self.tensor_names: list[str] = []
+        self._slots: dict[Any, int] = {}
+
+    def fetch(self, read: Read) -> Tensor:
+        writes = self.reader.writes
+        node = self.emitter.replaced.get(read.node, read.node)
+        if writes.before(*read) != writes.before(read.node, self.position):
+            return self.emitter.snapshot(node, read.reader)
+        return self.emitter.tensor(node)
+
+    def add(self, tensor: Tensor, name: str) -> int:
+        self.tensors.append(tensor if tensor.device == self.device else tensor.to(self.device))
+        self.tensor_names.append(name)
+        return len(self.tensors) - 1
+
+    def bind(self, root: Expr, shape: list[int] | None = None) -> Expr:
+        """With the scores' `shape`, reads that need a gradient or repeat along diagonals become tables."""
+        done: dict[Expr, Expr] = {}
+
+        def visit(e: Expr) -> Expr:
+            if e not in done:
+                done[e] = (shape and self._as_table(e, shape)) or self._renumber(E.rebuild(e, tuple(map(visit, e.args))))
+            return done[e]
+
+        return visit(root)
+
+    def _renumber(self, e: Expr) -> Expr:
+        if e.op == "size":
+            if e not in self._slots:
+                self._slots[e] = len(self.sizes)
+                self.sizes.append(self.captures.sizes[e.value])
+            return E.size(self._slots[e])
+        if e.op not in E.LOADS:
+            return e
+        source = self.captures.tensors[e.value]
+        if e.value not in self._slots:
+            tensor = self.fetch(source) if isinstance(source, Read) else torch.scalar_tensor(source, dtype=e.dtype, device=self.device)
+            self._slots[e.value] = self.add(tensor, self._name(e))
+        return E.load(self._slots[e.value], e.args, e.dtype, e.op)
+
+    def _name(self, load: Expr) -> str:
+        source = self.captures.tensors[load.value]
+        name = source.node.name if isinstance(source, Read) else "number"
+        return name.removeprefix("l_").removeprefix("kwargs_").split("parameters_")[-1].split("buffers_")[-1].strip("_")
+
+    def _as_table(self, e: Expr, shape: list[int]) -> Expr | None:
+        source = self.captures.tensors[e.value] if e.op in E.LOADS else None
+        if not isinstance(source, Read) or not e.dtype.is_floating_point:
+            return None
+        by_lag = e.is_square and _depends_on_lag_alone(e)
+        if not by_lag and not (torch.is_grad_enabled() and example(source.node).requires_grad):
+            return None
+        index = [axis if axis.op in e.reads else E.ZERO for axis in E.AXES]
+        sizes = [1 if i is E.ZERO else n for i, n in zip(index, shape)]
+        content = e
+        if by_lag:
+            last_row = self.captures.number(shape[2] - 1)
+            content = E.substitute(e, {E.Q: last_row})
+            index[2:], sizes[2:] = [E.ZERO, E.lag(self.bind(last_row))], [1, shape[2] + shape[3] - 1]
+        table = self.tabulate(content, sizes)
+        return E.load(self.add(table, self._name(e)), index, e.dtype, "table")
+
+    def tabulate(self, content: Expr, shape: list[int]) -> Tensor:
+        key = (content, str(shape), torch.is_grad_enabled())
+        if key not in self.tables or self.tables[key]._erased or self.tables[key] > self.position:
+            inner = Inputs(self.reader, self.captures, self.emitter, self.position, self.tables)
+            text = Program(inner.bind(content)).text
+            tensors = inner.tensors or [torch.empty(0, device=self.device)]
+            self.tables[key] = self.emitter.node(torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape))
+        return self.emitter.tensor(self.tables[key])
+
+
+def mark_tables(root: Expr, captures: Captures) -> Expr:
+    """Tell biases from what may be a mask. Searching a bias for hidden tiles would be wasted."""
+
+    def mark(e: Expr) -> Expr:
+        source = captures.tensors[e.value] if e.op == "load" else None
+        if not isinstance(source, Read) or not e.dtype.is_floating_point:
+            return e
+        computed_per_head = source.node.op != "placeholder" and any(i is E.H for i in e.args)
+        looked_up = any(i.is_square for i in e.args)
+        is_bias = example(source.node).requires_grad or computed_per_head or looked_up
+        return E.load(e.value, e.args, e.dtype, "table") if is_bias else e
+
+    return E.transform(root, mark)
