@@ -20,6 +20,7 @@ from inductor_ext.match.softmax import Softmax
 from inductor_ext.match.state import name_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
+from torch_tiles.score.masking import masking_of
 
 _PRODUCTS = ("bmm", "mm", "baddbmm")
 _LONGEST_CHAIN = 100
@@ -56,7 +57,7 @@ def _find_tail(reader: Reader, softmax: Softmax) -> _Tail:
         if step.name in _PRODUCTS[:2]:
             break
         casts = step.name == "_to_copy" and step.output.dtype.is_floating_point
-        if not (axes.is_view(step) or casts or step.name in ("dropout", "mul")):
+        if not (axes.is_view(step) or casts or step.name in ("dropout", "mul") or _zeroes(step)):
             raise Declined(f"the probabilities {_describe(step)}, which we can't fuse")
         before.append((step, value))
         value = step.output
@@ -68,6 +69,10 @@ def _find_tail(reader: Reader, softmax: Softmax) -> _Tail:
         after.append(onward[0])
         result = onward[0].output
     return _Tail(before, step, _factors(step).index(value), after)
+
+
+def _zeroes(step: Step) -> bool:
+    return step.name == "masked_fill" and isinstance(step.args["value"], int | float) and step.args["value"] == 0
 
 
 def _leads_on(reader: Reader, step: Step, softmax: Softmax) -> bool:
@@ -172,13 +177,15 @@ def _carries_probs(value: Value, softmax: Softmax) -> bool:
 
 
 def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: Softmax) -> Site:
+    if softmax.logits.fake.numel() == 0:
+        raise Declined("a tensor is empty")
     tail = _find_tail(reader, softmax)
     result = reader.value(tail.product.node)
     training = result.fake.requires_grad
     head = _find_head(reader, softmax, training)
     if training and any(cuts_gradient(step.output) for step, _ in tail.before):
         raise Declined("the probabilities are detached")
-    if any(n == 0 for step in (head.product, tail.product) for x in step.inputs for n in x.shape):
+    if any(x.fake.numel() == 0 for step in (head.product, tail.product) for x in step.inputs):
         raise Declined("a tensor is empty")
     trace = functools.partial(trace_operand, reader, captures, training=training)
 
@@ -211,7 +218,7 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
     follower = Follower(reader, captures, query_dim, key_dim, training)
     dtype = kernel_dtype(query, key, value)
     score = _score(head, follower, softmax, E.score(dtype) * (query.factor * key.factor))
-    weight, dropout = _weight(tail, tail_layouts, follower, score.dtype)
+    weight, dropout, zeroed = _weight(tail, tail_layouts, follower, score.dtype)
     if score.dtype != E.wide(dtype):
         raise Declined(f"the scores become {score.dtype}, while the inputs are {dtype}")
     if dropout and len(axes.leaves(*tail_layouts[-1])) > len(axes.leaves(*scores_layout)):
@@ -223,10 +230,13 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
     extra = tuple(axis for axis in axes.leaves(*tail_layouts[-1]) if axis not in axes.leaves(*scores_layout))
     frame = choose_frame([*scores_layout, extra] if extra else scores_layout, query_dim, key_dim, (features, value_features), key, value)
     assigned: Callable[[Any], Any] = lambda e: e and assign_axes(e, frame, captures)  # noqa: E731
-    return Site(
-        anchor, result.node, out_layout, frame, query, key, value, dtype, assigned(score),
-        assigned(weight), assigned(sinks), dropout, softmax.nan_rows,
-    )  # fmt: skip
+    score, weight, sinks, zeroed = map(assigned, (score, weight, sinks, zeroed))
+    nan_rows = softmax.nan_rows and zeroed is E.FALSE
+    # Zeroing differs from multiplying on a row of NaN, which is only known to be wiped whole if
+    # the same mask made it.
+    if zeroed is not E.FALSE and masking_of(score).visible not in (~zeroed, E.TRUE):
+        raise Declined("the probabilities are zeroed under another mask than the scores")
+    return Site(anchor, result.node, out_layout, frame, query, key, value, dtype, score, weight, sinks, dropout, nan_rows)
 
 
 def kernel_dtype(*operands: Operand) -> torch.dtype:
@@ -266,18 +276,21 @@ def _score(head: _Head, follower: Follower, softmax: Softmax, product: Expr) -> 
     return found[softmax.logits]
 
 
-def _weight(tail: _Tail, layouts: list[Layout], follower: Follower, dtype: torch.dtype) -> tuple[Expr | None, float]:
-    """What multiplies the probabilities, and the rate of dropout."""
-    weight, kept = E.const(1.0, dtype), 1.0
+def _weight(tail: _Tail, layouts: list[Layout], follower: Follower, dtype: torch.dtype) -> tuple[Expr | None, float, Expr]:
+    """What multiplies the probabilities, the rate of dropout, and where they are zeroed."""
+    weight, kept, zeroed = E.const(1.0, dtype), 1.0, E.FALSE
     for (step, probs), layout in zip(tail.before, layouts[1:]):
         if step.name == "dropout" and step.args["train"]:
             kept *= 1 - float(step.args["p"])
+        elif step.name == "masked_fill":
+            zeroed |= follower.operand(step.args["mask"], layout, step.node)
         elif step.name == "mul":
             other = next(x for x in step.args.values() if x is not probs)
             if isinstance(other, Value) and other.fake.requires_grad and follower.training:
                 raise Declined("the probabilities are multiplied by a tensor that needs a gradient")
             weight = weight * E.cast(follower.operand(other, layout, step.node), dtype)
-    return None if weight.is_const and weight.value == 1 else weight, round(1 - kept, 12)
+    weight = E.where(zeroed, 0.0, weight)
+    return None if weight.is_const and weight.value == 1 else weight, round(1 - kept, 12), zeroed
 
 
 def _divided(reader: Reader, product: Value, layout: Layout, scores: Layout, softmax: Softmax) -> Value:

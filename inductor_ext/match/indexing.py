@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from typing import Any
 
 import torch
@@ -124,7 +123,9 @@ class Follower:
             return axes.backward(step, layout) or [self._at(self._position(dim) % self._int(n), n) for dim, n in zip(tail, shape)]
         if axes.is_view(step):
             found = axes.backward(step, layout)
-            return self._unflatten(layout, shape) if found is None else found
+            if found is None:
+                raise Unsupported("a reshape that mixes axes")
+            return found
         layout = list(layout)
         if step.name == "flip":
             for d in step.args["dims"]:
@@ -140,10 +141,6 @@ class Follower:
         position = self._position(layout[d]) * self._int(step.args.get("step", 1)) + self._int(start)
         layout[d] = self._at(position, shape[d])
         return layout
-
-    def _unflatten(self, layout: Layout, shape: tuple[int, ...]) -> Layout:
-        flat = self._position(tuple(axis for dim in layout for axis in dim))
-        return [self._at(flat // self._int(math.prod(shape[d + 1 :])) % self._int(n), n) for d, n in enumerate(shape)]
 
     def _compute(self, step: Step, layout: Layout) -> Expr:
         name, args, dtype = step.name.removeprefix("new_").removesuffix("_like"), step.args, step.output.dtype
@@ -196,6 +193,8 @@ class Follower:
             if indices.dtype not in (torch.int32, torch.int64):
                 raise Unsupported("a boolean index")
             position, size = E.cast(self.operand(indices, at, step.node), torch.int64), step.first.shape[d]
+            if any(e.op in E.LOADS and self._is_square([(Axis(size, position=e),)]) for e in E.walk(position)):
+                raise Unsupported("cheaper to load than to compute")  # the indices are square already
             wraps = step.name == "index" and position.op != "axes"
             return self._at(E.where(position < 0, position + self._int(size), position) if wraps else position, size)
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 from inductor_ext.match import axes
 from inductor_ext.match.indexing import cuts_gradient
 from inductor_ext.match.reader import Declined, Reader, Step, Value
-from inductor_ext.match.state import name_of
+from inductor_ext.match.state import example, name_of
 from torch_tiles.score.expr import wide
 
 
@@ -33,14 +33,15 @@ def may_be_softmax(node: Node) -> bool:
 class _Reading:
     """Steps through copies, and remembers the way."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, anchor: Node) -> None:
         self.reader, self.steps = reader, set[Step]()
+        self.training = example(anchor).requires_grad
 
     def origin(self, value: Value, by: Node, any_gradient: bool = False) -> tuple[Value, Node, Step | None]:
         """Before copies and widening casts: the value, its reader, and the step that made it."""
         while step := self.reader.source(value, by):
             widens = step.name == "_to_copy" and value.dtype in (step.first.dtype, wide(step.first.dtype))
-            if not (axes.is_copy(step) or widens) or (not any_gradient and cuts_gradient(value)):
+            if not (axes.is_copy(step) or widens) or (self.training and not any_gradient and cuts_gradient(value)):
                 break
             self.steps.add(step)
             value, by = step.first, step.node
@@ -98,7 +99,7 @@ def read_softmax(reader: Reader, node: Node) -> Softmax | None:
 def _called(reader: Reader, step: Step) -> Softmax:
     dim = step.args["dim"] % len(step.output.shape)
     softmax = Softmax(step.first, step.node, dim, step.output, {step}, step.name == "_softmax")
-    reading = _Reading(reader)
+    reading = _Reading(reader, step.node)
     shifted = reading.unshifted(step.first, step.node)
     if shifted and shifted[2] == dim and softmax.nan_rows:
         softmax.logits, softmax.reader, _ = shifted
@@ -107,7 +108,7 @@ def _called(reader: Reader, step: Step) -> Softmax:
 
 
 def _written_out(reader: Reader, exp: Step) -> Softmax | None:
-    reading = _Reading(reader)
+    reading = _Reading(reader, exp.node)
     uses = reading.onward(exp.output)
     sums = [step for step, _ in uses if step.name == "sum"]
     if len(sums) != 1:
@@ -129,7 +130,7 @@ def _written_out(reader: Reader, exp: Step) -> Softmax | None:
 
 def _with_sink(reader: Reader, softmax: Softmax) -> Softmax:
     """`cat([scores, sink])` before, and a slice that drops the sink's share after."""
-    reading, dim = _Reading(reader), softmax.dim
+    reading, dim = _Reading(reader, softmax.probs.node), softmax.dim
     joined, _, cat = reading.origin(softmax.logits, softmax.reader)
     if not cat or cat.name != "cat" or len(cat.first) != 2 or cat.args["dim"] % len(joined.shape) != dim:
         return softmax

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.reader import Reader
-from inductor_ext.match.state import example
+from inductor_ext.match.state import example, name_of
 from inductor_ext.rewrite.emitter import Emitter
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
@@ -78,16 +78,22 @@ class Inputs:
         return E.load(self._slots[e.value], e.args, e.dtype, e.op)
 
     def _name(self, load: Expr) -> str:
-        source = self.captures.tensors[load.value]
-        name = source.node.name if isinstance(source, Read) else "number"
+        """Of the user's variable, or of the nearest one that the tensor was made from."""
+        source = self.captures.tensors[load.value] if load.op in E.LOADS else None
+        if not isinstance(source, Read):
+            return "computed"
+        node = source.node
+        while name_of(node) and node.name.startswith(name_of(node)) and node.all_input_nodes:
+            node = node.all_input_nodes[0]
+        name = node.name
         return name.removeprefix("l_").removeprefix("kwargs_").split("parameters_")[-1].split("buffers_")[-1].strip("_")
 
     def _as_table(self, e: Expr, shape: list[int]) -> Expr | None:
         source = self.captures.tensors[e.value] if e.op in E.LOADS else None
-        if not isinstance(source, Read) or not e.dtype.is_floating_point:
-            return None
-        by_lag = e.is_square and _depends_on_lag_alone(e)
-        if not by_lag and not (torch.is_grad_enabled() and example(source.node).requires_grad):
+        is_bias = isinstance(source, Read) and e.dtype.is_floating_point
+        is_bucket = e.op == "cast" and e.dtype == torch.int64 and not e.reads & {"score", *E.LOADS}
+        by_lag = (is_bias or is_bucket) and e.is_square and _depends_on_lag_alone(e)
+        if not by_lag and not (is_bias and torch.is_grad_enabled() and example(source.node).requires_grad):  # type: ignore[union-attr]
             return None
         index = [axis if axis.op in e.reads else E.ZERO for axis in E.AXES]
         sizes = [1 if i is E.ZERO else n for i, n in zip(index, shape)]
@@ -96,7 +102,7 @@ class Inputs:
             last_row = self.captures.number(shape[2] - 1)
             content = E.substitute(e, {E.Q: last_row})
             index[2:], sizes[2:] = [E.ZERO, E.lag(self.bind(last_row))], [1, shape[2] + shape[3] - 1]
-        table = self.tabulate(content, sizes)
+        table = self.tabulate(content, sizes).to(e.dtype)
         return E.load(self.add(table, self._name(e)), index, e.dtype, "table")
 
     def tabulate(self, content: Expr, shape: list[int]) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from torch_tiles.kernels import shell
+from torch_tiles.kernels import replay, shell
 from torch_tiles.kernels.counters import counters
 from torch_tiles.kernels.plan import Launch, Operand, Plan
 from torch_tiles.kernels.target import Target, tf32_allowed
@@ -93,15 +93,21 @@ def run(planner: Callable[..., None], target: Target, *args: Any) -> None:
     operands = describe(args, tensors)
     device = tensors[0].device
     plan, kernels = prepare(planner, operands, len(tensors), target, tf32_allowed(), device)
+    if (recording := replay.recording.get()) is not None:
+        recording.append(replay.Call(functools.partial(_execute, plan, kernels), tensors[:], len(args[0])))
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        for operand, content in plan.buffers:
-            if content == "counters":
-                tensors.append(counters(operand.sizes[0], device))
-            else:
-                allocate = torch.zeros if content == "zeros" else torch.empty
-                tensors.append(allocate(operand.sizes, dtype=operand.dtype, device=device))
-        # In a context of our own, so that the user's allocator stays as it is.
-        contextvars.copy_context().run(launch, kernels, tensors)
+        _execute(plan, kernels, tensors)
+
+
+def _execute(plan: Plan, kernels: list[Kernel], tensors: list[Tensor]) -> None:
+    for operand, content in plan.buffers:
+        if content == "counters":
+            tensors.append(counters(operand.sizes[0], tensors[0].device))
+        else:
+            allocate = tensors[0].new_zeros if content == "zeros" else tensors[0].new_empty
+            tensors.append(allocate(operand.sizes, dtype=operand.dtype))
+    # In a context of our own, so that the user's allocator stays as it is.
+    contextvars.copy_context().run(launch, kernels, tensors)
     for parts, total in plan.totals:
         tensors[total.slot].copy_(tensors[parts.slot].sum_to_size(total.sizes))
 

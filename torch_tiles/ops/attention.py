@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu.softmax import finish, weigh
+from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import define_composite
 from torch_tiles.ops.scored_attention import needs_tile_states, scored_attention, tile_states
@@ -22,6 +23,7 @@ from torch_tiles.score.program import Program
 _NO_LIMIT = E.MAX_INDEX - 1
 
 
+@replayed
 def attention(
     query: Tensor,
     key: Tensor,

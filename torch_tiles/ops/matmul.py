@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu import matmul as cpu
+from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, define_composite, fold_into_batch
 
@@ -15,6 +16,7 @@ SPREADS = ("contiguous", "interleaved")
 MOST_SPLITS = 1024
 
 
+@replayed
 def plane_vec_matmul(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -23,6 +25,7 @@ def plane_vec_matmul(
     return _matmul(x, w, bias, None, False, out_dtype)
 
 
+@replayed
 def split_k_relay(
     a: Tensor,
     b: Tensor,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import define_composite
 from torch_tiles.ops.scored_softmax import divide_rows, scored_softmax, scored_softmax_step
@@ -31,6 +32,7 @@ class SoftmaxState(NamedTuple):
         return (self.m + self.l.masked_fill(empty, 1.0).log()).masked_fill(empty, -math.inf)
 
 
+@replayed
 def softmax(
     scores: Tensor,
     *,
@@ -44,6 +46,7 @@ def softmax(
     return _softmax(scores, scale, mask, bool(causal), out_dtype)
 
 
+@replayed
 def softmax_tile(
     scores: Tensor,
     state: SoftmaxState | None = None,
@@ -75,6 +78,7 @@ def softmax_tile(
     return probs, SoftmaxState(m, l), alpha
 
 
+@replayed
 def softmax_finish(acc: Tensor, state: SoftmaxState) -> Tensor:
     """`acc / l`, in `acc`'s dtype. A fully masked row stays zero."""
     checks.tensors(1, acc=acc)

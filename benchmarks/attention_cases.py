@@ -1,0 +1,199 @@
+"""Attention as users write it: by hand, or through SDPA with a dense mask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import torch_tiles
+from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, compiled, randn
+
+WINDOW, CAP, BUCKETS = 512, 30.0, 32
+
+
+def t5_bucket(distance: Tensor) -> Tensor:
+    half = BUCKETS // 2
+    far = half + (torch.log(distance.clamp(min=1).float() / half) / math.log(128 / half) * half).long()
+    return torch.where(distance < half, distance.clamp(min=0), far.clamp(max=BUCKETS - 1))
+
+
+def visible(variant: str, data: Tensor, b: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Works on broadcasting grids and on FlexAttention's scalars alike."""
+    if "window" in variant:
+        return (k <= q) & (q - k < WINDOW)
+    if "padded" in variant:
+        return (k <= q) & data[b, k]
+    return (k <= q) & (data[b, q] == data[b, k]) if variant == "packed" else k <= q
+
+
+def changed(variant: str, data: Tensor, score: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    if "softcap" in variant:
+        return CAP * torch.tanh(score / CAP)
+    if variant == "alibi":
+        return score + data[h] * (k - q)
+    return score + data[t5_bucket(q - k), h] if variant == "t5" else score
+
+
+def data_for(variant: str, batch: int, heads: int, length: int) -> Tensor:
+    positions = torch.arange(length, device=DEVICE).expand(batch, -1)
+    if "padded" in variant:  # 5% to 35% of each sequence
+        pads = (torch.linspace(0.35, 0.05, batch, device=DEVICE) * length)[:, None]
+        return positions >= pads if "left" in variant else positions < length - pads
+    if variant == "packed":
+        return (torch.rand(batch, length, device=DEVICE) < 1 / 700).cumsum(1)
+    if variant == "alibi":
+        return 2 ** torch.linspace(-8 / heads, -8, heads, device=DEVICE)
+    return randn(BUCKETS, heads) if variant == "t5" else randn(heads)
+
+
+def grids(query: Tensor, positions: Tensor | None) -> tuple[Tensor, ...]:
+    b, h, steps = (torch.arange(n, device=query.device) for n in query.shape[:3])
+    steps = steps if positions is None else positions
+    return b[:, None, None, None], h[:, None, None], steps[:, None], steps
+
+
+def by_hand(variant: str) -> Callable[..., Tensor]:
+    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor, positions: Tensor | None = None) -> Tensor:
+        b, h, q, k = grids(query, positions)
+        scores = changed(variant, data, query @ key.mT / math.sqrt(query.shape[-1]), h, q, k)
+        if variant != "dense":
+            scores = scores.masked_fill(~visible(variant, data, b, q, k), torch.finfo(scores.dtype).min)
+        if variant == "sinks":
+            scores = torch.cat([scores, data[:, None, None].expand(*scores.shape[:3], 1)], -1)
+            return scores.softmax(-1)[..., :-1] @ value
+        return scores.softmax(-1).to(value.dtype) @ value
+
+    return attend
+
+
+def by_sdpa(variant: str) -> Callable[..., Tensor]:
+    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor, positions: Tensor | None = None) -> Tensor:
+        if variant in ("dense", "causal"):
+            return F.scaled_dot_product_attention(query, key, value, is_causal=variant == "causal")
+        b, _, q, k = grids(query, positions)
+        return F.scaled_dot_product_attention(query, key, value, visible(variant, data, b, q, k))
+
+    return attend
+
+
+def by_flex(variant: str) -> Callable[..., Tensor]:
+    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor) -> Tensor:
+        batch, _, length, _ = query.shape
+        mask = create_block_mask(
+            lambda b, h, q, k: visible(variant, data, b, q, k),
+            batch if variant in ("padded", "packed") else None, None, length, length, DEVICE,
+        )  # fmt: skip
+        change = lambda score, b, h, q, k: changed(variant, data, score, h, q, k)  # noqa: E731
+        if variant != "sinks":
+            return flex_attention(query, key, value, change, mask)
+        out, lse = flex_attention(query, key, value, change, mask, return_lse=True)
+        return (out * torch.sigmoid(lse - data[:, None])[..., None]).to(out.dtype)
+
+    return torch.compile(attend, dynamic=False)
+
+
+def by_op(variant: str) -> Callable[..., Tensor] | None:
+    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor, *_: Tensor) -> Tensor:
+        return torch_tiles.attention(
+            query, key, value, data[:, None, None] if variant == "padded" else None,
+            is_causal=variant != "dense",
+            window=(WINDOW - 1, 0) if "window" in variant else None,
+            softcap=CAP if "softcap" in variant else None,
+            sinks=data if variant == "sinks" else None,
+        )  # fmt: skip
+
+    return None if variant in ("alibi", "t5", "packed", "left-padded") else attend
+
+
+def with_backward(forward: Callable[..., Tensor]) -> Callable[..., Any]:
+    @torch.enable_grad()
+    def step(*args: Tensor) -> Any:
+        return torch.autograd.grad(forward(*args), [x for x in args if x.requires_grad], args[2])
+
+    return step
+
+
+def prefill(spelling: Callable[..., Any], variant: str, shape: tuple[int, ...], train: bool = False, given: bool = False) -> Contest:
+    """With `given`, positions arrive as a tensor."""
+    batch, heads, length, size = shape
+    args = [*(randn(*shape).requires_grad_(train) for _ in range(3)), data_for(variant, batch, heads, length)]
+    args[3].requires_grad_(train and variant in ("t5", "sinks"))
+    args += [torch.arange(length, device=DEVICE)] * given
+    contenders = compiled(spelling(variant))
+    if op := by_op(variant):
+        contenders["tiles eager op"] = op
+    if variant in ("dense", "causal"):
+        contenders["sdpa"] = by_sdpa(variant)
+    elif not given and "left" not in variant and (GPU or not (train or variant == "sinks")):
+        contenders["flex"] = by_flex(variant)
+    b, _, q, k = grids(args[0], None)
+    pairs = length**2 if variant == "dense" else visible(variant, args[3], b, q, k).sum((-1, -2)).float().mean().item()
+    if train:
+        contenders = {name: with_backward(f) for name, f in contenders.items()}
+    return Contest(contenders, [args], flops=4 * batch * heads * pairs * size * (3.5 if train else 1))
+
+
+def decode(batch: int, tokens: int, capacity: int, size: int) -> Contest:
+    """32 heads share 8, in a static cache that is a quarter full."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, positions: Tensor) -> Tensor:
+        key, value = (x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (key, value))
+        mask = torch.arange(capacity, device=DEVICE) <= positions[:, None]
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    filled = capacity // 4
+    positions = torch.arange(filled - tokens, filled, device=DEVICE)
+    inputs = [[randn(batch, 32, tokens, size), *randn(2, batch, 8, capacity, size), positions] for _ in range(3)]
+    return Contest(compiled(attend), inputs, bytes=2 * batch * 8 * filled * size * DTYPE.itemsize)
+
+
+def _case(group: str, spelling: Callable[..., Any], variant: str, shape: tuple[int, ...], quick: bool = True, **options: bool) -> Case:
+    name = f"{variant} {'x'.join(map(str, shape))}" + ", positions given" * options.get("given", False)
+    return Case(group, name, partial(prefill, spelling, variant, shape, **options), quick)
+
+
+def cases() -> Iterator[Case]:
+    if GPU:
+        shapes = [(4, 16, 2048, 64), (1, 24, 6000, 128), (1, 8, 16384, 128)]
+        for shape in shapes:
+            for variant in ("softcap", "alibi", "window", "t5", "sinks"):
+                yield _case("hand-written", by_hand, variant, shape)
+                yield _case("training", by_hand, variant, shape, shape != shapes[2], train=True)
+            for variant in ("padded", "window", "packed"):
+                yield _case("SDPA with a mask", by_sdpa, variant, shape)
+        for variant in ("dense", "causal"):
+            yield _case("plain", by_sdpa, variant, shapes[2])
+            yield _case("plain", by_hand, variant, shapes[0])
+        yield _case("other", by_hand, "left-padded", shapes[0])
+        yield _case("other", by_hand, "padded", (2, 12, 64, 64))
+        decoding = [(1, 1, 32768, 128), (16, 4, 8192, 128)]
+    else:
+        for given in (False, True):
+            yield _case("hand-written", by_hand, "padded", (2, 12, 2048, 64), given=given)
+            yield _case("hand-written", by_hand, "window", (1, 12, 4096, 64), given=given)
+            yield _case("hand-written", by_hand, "softcap window", (1, 12, 2048, 64), given=given)
+            yield _case("SDPA with a mask", by_sdpa, "window", (1, 12, 4096, 64), given=given)
+        yield _case("hand-written", by_hand, "left-padded", (2, 12, 2048, 64))
+        yield _case("hand-written", by_hand, "padded", (3, 7, 1900, 80))
+        yield _case("hand-written", by_hand, "window", (1, 10, 4300, 96))
+        for variant in ("alibi", "t5", "sinks"):
+            yield _case("hand-written", by_hand, variant, (1, 8, 1500, 64))
+        yield _case("SDPA with a mask", by_sdpa, "packed", (2, 8, 2048, 64))
+        yield _case("training", by_hand, "padded", (2, 12, 2048, 64), train=True)
+        yield _case("training", by_hand, "t5", (1, 8, 1500, 64), train=True)
+        for spelling, variant in [(by_hand, "dense"), (by_sdpa, "causal")]:
+            yield _case("plain", spelling, variant, (1, 12, 1024, 64))
+        for shape in [(1, 12, 64, 64), (8, 12, 64, 64), (2, 12, 256, 64)]:
+            yield _case("small, hand-written", by_hand, "padded", shape)
+            yield _case("small, SDPA", by_sdpa, "padded", shape)
+        yield _case("small, training", by_hand, "padded", (8, 12, 64, 64), train=True)
+        decoding = [(1, 1, 8192, 64), (2, 4, 5000, 128)]
+    for sizes in decoding:
+        yield Case("decoding", "batch {}, {} tokens, cache {}, head {}".format(*sizes), partial(decode, *sizes))

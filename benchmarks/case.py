@@ -1,0 +1,42 @@
+"""What a benchmark case is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+DTYPE = torch.bfloat16 if GPU else torch.float32
+
+
+class Contest(NamedTuple):
+    # Ours have names that start with "tiles". "eager" gives the result that all are checked against.
+    contenders: dict[str, Callable[..., Any]]
+    inputs: Sequence[Sequence[Any]]  # calls rotate through these
+    flops: float = 0  # on the visible pairs
+    bytes: float = 0  # that must be moved
+
+
+class Case(NamedTuple):
+    group: str
+    name: str
+    build: Callable[[], Contest]
+    quick: bool = True
+
+
+def randn(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=DTYPE, device=DEVICE)
+
+
+def compiled(function: Callable[..., Any], **peers: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """One source, eager and under each compiler."""
+    return {
+        "eager": function,
+        "tiles": torch.compile(function, backend="tiles", dynamic=False),
+        "stock": torch.compile(function, dynamic=False),
+        "stock max-autotune": torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs"),
+        **peers,
+    }

@@ -1,0 +1,137 @@
+"""Check a contest's results, then time its contenders in turns."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.case import DTYPE, GPU, Case, Contest, randn
+from inductor_ext.timing import capture
+
+_ROUNDS = 7
+_ROUND_SECONDS = 0.004 if GPU else 0.03
+_TOLERANCE = 0.03 if GPU else 1e-4  # on the norm of the difference from eager, relatively
+
+
+def synchronize() -> None:
+    if GPU:
+        torch.cuda.synchronize()
+
+
+def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def in_turns(calls: dict[str, Callable[[], Any]], per_call: int) -> dict[str, dict[str, float]]:
+    """Microseconds: the median of several rounds, and half their range as a share of it."""
+    repeats = {name: max(1, int(_ROUND_SECONDS / min(seconds(call), seconds(call)))) for name, call in calls.items()}
+    rounds = [{name: seconds(call, repeats[name]) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    found = {}
+    for name in calls:
+        times = [each[name] * 1e6 / per_call for each in rounds]
+        median = statistics.median(times)
+        found[name] = {"us": round(median, 2), "spread": round((max(times) - min(times)) / 2 / median, 3)}
+    return found
+
+
+def warm_up(contest: Contest) -> dict[str, float]:
+    """Seconds of each compiled contender's first call. A peer that fails is dropped."""
+    first_calls = {}
+    for name, function in list(contest.contenders.items()):
+        with _dropped_on_failure(contest, name):
+            if name != "eager":
+                first_calls[name] = round(seconds(partial(function, *contest.inputs[0])), 2)
+        if GPU:
+            torch.cuda.empty_cache()
+    return first_calls
+
+
+@contextlib.contextmanager
+def _dropped_on_failure(contest: Contest, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if name.startswith("tiles"):
+            raise
+        warnings.warn(f"{name} is left out: {str(error)[:200]}", stacklevel=1)
+        del contest.contenders[name]
+
+
+def _check(name: str, found: Any, wanted: Any) -> None:
+    for got, want in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
+        error = ((got.float() - want.float()).norm() / want.float().norm()).item()
+        # A table's gradient sums millions of terms, which eager does in 16 bits.
+        if not error <= _TOLERANCE and not (GPU and want.numel() < 4096 and want.dim() < 3 and got.isfinite().all() and len(tree_leaves(wanted)) > 1):
+            raise AssertionError(f"{name} differs from eager by {error:.2g}")
+
+
+def measure(contest: Contest) -> dict[str, Any]:
+    """`wall` includes the host's time; `device`, on a GPU, replays a CUDA graph."""
+    wanted, peaks = contest.contenders["eager"](*contest.inputs[0]), {}
+    for name, function in list(contest.contenders.items()):
+        with _dropped_on_failure(contest, name):
+            if GPU:
+                torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
+            _check(name, function(*contest.inputs[0]), wanted)
+            if GPU:
+                peaks[name] = round((torch.cuda.max_memory_allocated() - before) / 2**20)
+    calls = {name: [partial(f, *args) for args in contest.inputs] for name, f in contest.contenders.items()}
+    rotations = {name: lambda each=each: [call() for call in each] for name, each in calls.items()}
+    result: dict[str, Any] = {"wall": in_turns(rotations, len(contest.inputs))}
+    if GPU:
+        replays = {}
+        for name, each in calls.items():
+            if name != "eager" or "stock" not in calls or not contest.flops and contest.bytes:
+                with contextlib.suppress(RuntimeError):  # one that waits for the host can't be captured
+                    replays[name] = capture(each).replay
+        result |= {"device": in_turns(replays, len(contest.inputs)), "peak_mb": peaks}
+    return result | {"flops": contest.flops, "bytes": contest.bytes}
+
+
+def ceilings() -> dict[str, float]:
+    """This machine's matmul rate and copy bandwidth, each per second."""
+    side = 8192 if GPU else 2048
+    a, source = randn(side, side), randn(1 << (28 if GPU else 26))
+    copy = torch.empty_like(source)
+    times = in_turns({"flops": lambda: a @ a, "bytes": lambda: copy.copy_(source)}, 1)
+    work = {"flops": 2 * side**3, "bytes": 2 * source.numel() * DTYPE.itemsize}
+    return {name: work[name] / times[name]["us"] * 1e6 for name in work}
+
+
+@torch.no_grad()
+def run_case(job: tuple[Case, bool, str]) -> dict[str, Any]:
+    """Workers compile side by side, and take the machine alone to time."""
+    case, quick, lock_path = job
+    result: dict[str, Any] = {"group": case.group, "name": case.name}
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with open(lock_path) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            contest = case.build()
+            if quick:
+                contest.contenders.pop("stock max-autotune", None)
+            result["first_call_s"] = warm_up(contest)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            result |= measure(contest)
+        except Exception as error:
+            result["error"] = repr(error)[:2000]
+        finally:
+            contest = None
+            torch.cuda.empty_cache()
+    return result

@@ -1,0 +1,49 @@
+"""Whole models with random weights, built from their configurations, two layers deep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, compiled, randn
+
+_DECODER = dict(
+    num_hidden_layers=2, hidden_size=1024, intermediate_size=2816, num_attention_heads=16,
+    num_key_value_heads=4, head_dim=64, vocab_size=1000, use_cache=False,
+)  # fmt: skip
+MODELS: dict[str, dict[str, Any]] = {
+    "BertModel": dict(num_hidden_layers=2, max_position_embeddings=4096),
+    "GPT2Model": dict(n_layer=2, n_positions=4096, use_cache=False),
+    "LlamaModel": _DECODER,
+    "Gemma2Model": dict(_DECODER, sliding_window=512),
+    "T5EncoderModel": dict(num_layers=2),
+    "ViTModel": dict(num_hidden_layers=2),
+}
+
+
+def forward(name: str, spelling: str, batch: int, length: int) -> Contest:
+    import transformers
+
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(attn_implementation=spelling, **MODELS[name])).to(DEVICE, DTYPE).eval()
+    args = [randn(batch, 3, 224, 224)]
+    if name != "ViTModel":
+        lengths = torch.linspace(0.6 * length, length, batch, device=DEVICE)[:, None]
+        args = [torch.randint(999, (batch, length), device=DEVICE), (torch.arange(length, device=DEVICE) < lengths).long()]
+
+    def run(first: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        return (model(first) if mask is None else model(first, attention_mask=mask)).last_hidden_state
+
+    return Contest(compiled(run), [args])
+
+
+def cases() -> Iterator[Case]:
+    for name in MODELS:
+        long = (32 if GPU else 4, 197) if name == "ViTModel" else (8, 2048) if GPU else (2, 1024)
+        runs = [("eager", *long)] + [("sdpa", *long), ("eager", 2, 64)] * (name in ("BertModel", "LlamaModel"))
+        for spelling, batch, length in runs:
+            title = f"{name.removesuffix('Model')} ({spelling}), {batch} x {length} tokens"
+            yield Case("models", title, partial(forward, name, spelling, batch, length))

@@ -1,0 +1,60 @@
+"""A run's data as Markdown tables."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from tabulate import tabulate
+
+_PEERS = ("eager", "stock", "stock max-autotune", "sdpa", "flex", "unsplit")
+_OP = "tiles eager op"
+
+
+def ratio(case: dict[str, Any], peer: str, clock: str, ours: str = "tiles") -> float | None:
+    """How many times faster we are."""
+    times = case.get(clock, {})
+    return times[peer]["us"] / times[ours]["us"] if peer in times and ours in times else None
+
+
+def by_group(run: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for case in run["cases"]:
+        if "error" not in case:
+            groups.setdefault(case["group"], []).append(case)
+    return groups
+
+
+def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
+    clock = "device" if "tiles" in case.get("device", {}) else "wall"
+    times = case[clock]
+    row: dict[str, Any] = {"case": case["name"], "ours, µs": f"{times['tiles']['us']:.1f} ±{times['tiles']['spread']:.0%}"}
+    row |= {f"vs {peer}": ratio(case, peer, clock) for peer in _PEERS}
+    fastest = min((peer for peer in _PEERS if peer in times), key=lambda peer: times[peer]["us"], default="")
+    row["eager op vs best peer"] = ratio(case, fastest, clock, _OP)
+    if clock == "device":
+        peer = "stock" if "stock" in case["wall"] else "eager"
+        row[f"with host: vs {peer}"] = ratio(case, peer, "wall")
+        row["with host: eager op vs eager"] = ratio(case, "eager", "wall", _OP) if not case["flops"] else None
+    if work := next((name for name in ("flops", "bytes") if case[name]), None):
+        best = min(times[name]["us"] for name in ("tiles", _OP) if name in times)
+        row["of ceiling"] = f"{case[work] / best * 1e6 / ceilings[work]:.0%}"
+    return row
+
+
+def render(run: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    rate, bandwidth = run["ceilings"]["flops"] / 1e12, run["ceilings"]["bytes"] / 1e9
+    parts = [
+        f"{run['hardware']}; {run['dtype']}; {versions}; {run['date']}. "
+        f"Ceilings in this run: {rate:.3g} TFLOP/s in a matmul, {bandwidth:.0f} GB/s in a copy."
+    ]
+    for group, cases in by_group(run).items():
+        rows = [_row(case, run["ceilings"]) for case in cases]
+        columns = list(dict.fromkeys(key for row in rows for key, value in row.items() if value is not None))
+        numbers = {key: [row[key] for row in rows if isinstance(row.get(key), float)] for key in columns}
+        if len(rows) > 1:
+            rows.append({"case": "geometric mean"} | {key: statistics.geometric_mean(xs) for key, xs in numbers.items() if xs})
+        parts += [f"### {group}", tabulate([[row.get(key) for key in columns] for row in rows], columns, "github", floatfmt=".2f")]
+    parts += [f"FAILED {case['group']}: {case['name']}: {case['error']}" for case in run["cases"] if "error" in case]
+    return "\n\n".join(parts)
