@@ -38,7 +38,7 @@ def changed(variant: str, data: Tensor, score: Tensor, h: Tensor, q: Tensor, k: 
         return CAP * torch.tanh(score / CAP)
     if variant == "alibi":
         return score + data[h] * (k - q)
-    return score + data[t5_bucket(q - k), h] if variant == "t5" else score
+    return score + data[t5_bucket(q - k), h].to(score.dtype) if variant == "t5" else score
 
 
 def data_for(variant: str, batch: int, heads: int, length: int) -> Tensor:
@@ -50,7 +50,8 @@ def data_for(variant: str, batch: int, heads: int, length: int) -> Tensor:
         return (torch.rand(batch, length, device=DEVICE) < 1 / 700).cumsum(1)
     if variant == "alibi":
         return 2 ** torch.linspace(-8 / heads, -8, heads, device=DEVICE)
-    return randn(BUCKETS, heads) if variant == "t5" else randn(heads)
+    # In float32, or eager would sum millions of gradients in 16 bits.
+    return randn(BUCKETS, heads).float() if variant == "t5" else randn(heads)
 
 
 def grids(query: Tensor, positions: Tensor | None) -> tuple[Tensor, ...]:

@@ -74,8 +74,7 @@ def _dropped_on_failure(contest: Contest, name: str) -> Iterator[None]:
 def _check(name: str, found: Any, wanted: Any) -> None:
     for got, want in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
         error = ((got.float() - want.float()).norm() / want.float().norm()).item()
-        # A table's gradient sums millions of terms, which eager does in 16 bits.
-        if not error <= _TOLERANCE and not (GPU and want.numel() < 4096 and want.dim() < 3 and got.isfinite().all() and len(tree_leaves(wanted)) > 1):
+        if not error <= _TOLERANCE:
             raise AssertionError(f"{name} differs from eager by {error:.2g}")
 
 

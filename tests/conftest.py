@@ -35,3 +35,12 @@ def pytest_collection_modifyitems(config, items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def no_fault_in_the_recogniser(caplog):
+    """A fault only leaves a site unfused, so it would pass unseen."""
+    yield
+    faults = [r for r in caplog.get_records("call") if r.name.startswith("inductor_ext") and r.exc_info]
+    if faults:
+        raise faults[0].exc_info[1]

@@ -35,7 +35,8 @@ def _describe(arg: Any, nodes: list[Any]) -> Any:
         return tuple(_describe(item, nodes) for item in arg)
     if isinstance(arg, ir.IRNode):
         node = ir.ExternKernel.realize_input(arg)
-        if not ir.is_storage_and_layout(node):
+        # Inductor passes a 0-d CPU input by value, and the kernel wants an address.
+        if not ir.is_storage_and_layout(node) or V.graph.is_unspec_arg(node.get_name()):
             node = ir.ExternKernel.copy_input(node)
         ir.as_storage_and_layout(node, freeze=True)
         nodes.append(node)

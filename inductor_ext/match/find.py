@@ -20,7 +20,7 @@ from inductor_ext.match.state import example, name_of
 
 log = logging.getLogger(__name__)
 
-_PRODUCT_NAMES = {"matmul", "bmm", "mm", "baddbmm", "einsum"}
+PRODUCT_NAMES = {"matmul", "bmm", "mm", "baddbmm", "einsum"}
 _HIGHER_DERIVATIVES = {"_enter_dual_level", "_jvp_increment_nesting", "grad"}
 _UNREADABLE = "its tensors are subclasses, have data-dependent sizes, or are inside a torch.func transform"
 
@@ -72,7 +72,7 @@ def _lies_between_products(node: Node) -> bool:
         frontier = {node}
         for _ in range(distance):
             frontier = {n for each in frontier for n in neighbours(each) if name_of(n) != "topk"}
-            if any(name_of(n).strip("_") in _PRODUCT_NAMES for n in frontier):
+            if any(name_of(n).strip("_") in PRODUCT_NAMES for n in frontier):
                 return True
             frontier = {n for n in frontier if name_of(n) != "linear" or example(n).dim() > 3}
         return False

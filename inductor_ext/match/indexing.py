@@ -74,7 +74,12 @@ class Follower:
         if step is None or self._depth > _FARTHEST or detached or value.fake.numel() == 0:
             raise Unsupported("an opaque tensor")
         if axes.is_view(step) or step.name in _SUBSETS:
-            return self.element(step.first, self._before_view(step, value, layout), step.node)
+            before = self._before_view(step, value, layout)
+            found = self.element(step.first, before, step.node)
+            merged = any(self._is_square([dim]) for dim in before) and self.query and self.key
+            if merged and step.name in axes.RESHAPES and E.without_casts(found).op == "load":
+                raise Unsupported("simpler to load before queries and keys share a dimension")
+            return found
         small = not self._is_square(layout)
         if small and value.dtype.is_floating_point and any(layout) and pointwise.is_pointwise(step):
             raise Unsupported("cheaper to load than to compute")

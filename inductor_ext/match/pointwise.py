@@ -29,7 +29,8 @@ def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
         return floored if rounding == "floor" else where((floored < 0) & apply("ne", x % y, 0), floored + 1, floored)
     if rounding is not None:
         raise Unsupported("rounded division of floats")
-    return x * (1 / y.value) if "score" in x.reads and y.is_const and y.value else x / y
+    cheap_reciprocal = "score" in x.reads and "score" not in y.reads and not y.is_square
+    return x * apply("div", 1.0, y) if cheap_reciprocal else x / y
 
 
 def _power(x: Expr, y: Expr) -> Expr:

@@ -122,8 +122,9 @@ def _written_out(reader: Reader, exp: Step) -> Softmax | None:
     for division in [step for _, onward in totals for step, _ in onward if step.name == "div"]:
         total = division.args["other"]
         if len(division.inputs) == 2 and not division.args.get("rounding_mode") and reading.reduction(total, division.node, ("sum",), exp.output) == dim:
-            if reading.origin(division.first, division.node)[0] is exp.output:
-                return Softmax(logits, by, dim, division.output, reading.steps | {exp, division})
+            numerator = _Reading(reader, exp.node)
+            if numerator.origin(division.first, division.node)[0] is exp.output:
+                return Softmax(logits, by, dim, division.output, reading.steps | numerator.steps | {exp, division})
             return Softmax(logits, by, dim, exp.output, reading.steps | {exp}, total=total)
     raise Declined("the exponentials are not divided by their sum alone")
 

@@ -104,6 +104,8 @@ class AttentionRewriter:
         if not by_kernel and not query.is_cpu:
             raise Declined(f"our GPU kernels take 16- and 32-bit heads of up to {ops.LARGEST_HEAD}")
         score = mark_tables(site.score, self.captures)
+        if "score" not in masking_of(score).inner.reads:
+            raise Declined("a mask replaces every score")
         program = Program(inputs.bind(score, shape), site.weight and inputs.bind(site.weight), site.nan_rows)
 
         def fusion(kernel: str) -> Fusion:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from inductor_ext.match.captures import Captures, Read
+from inductor_ext.match.find import PRODUCT_NAMES
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.state import example, name_of
 from inductor_ext.rewrite.emitter import Emitter
@@ -83,17 +84,18 @@ class Inputs:
         if not isinstance(source, Read):
             return "computed"
         node = source.node
-        while name_of(node) and node.name.startswith(name_of(node)) and node.all_input_nodes:
+        while name_of(node) and node.name.startswith(name_of(node)) and node.all_input_nodes and name_of(node) not in PRODUCT_NAMES:
             node = node.all_input_nodes[0]
         name = node.name
         return name.removeprefix("l_").removeprefix("kwargs_").split("parameters_")[-1].split("buffers_")[-1].strip("_")
 
     def _as_table(self, e: Expr, shape: list[int]) -> Expr | None:
-        source = self.captures.tensors[e.value] if e.op in E.LOADS else None
-        is_bias = isinstance(source, Read) and e.dtype.is_floating_point
+        core = E.without_casts(e)
+        source = self.captures.tensors[core.value] if core.op in E.LOADS else None
+        is_bias = isinstance(source, Read) and core.dtype.is_floating_point and e.dtype.is_floating_point
         is_bucket = e.op == "cast" and e.dtype == torch.int64 and not e.reads & {"score", *E.LOADS}
         by_lag = (is_bias or is_bucket) and e.is_square and _depends_on_lag_alone(e)
-        if not by_lag and not (is_bias and torch.is_grad_enabled() and example(source.node).requires_grad):  # type: ignore[union-attr]
+        if not by_lag and not (is_bias and e is core and torch.is_grad_enabled() and example(source.node).requires_grad):  # type: ignore[union-attr]
             return None
         index = [axis if axis.op in e.reads else E.ZERO for axis in E.AXES]
         sizes = [1 if i is E.ZERO else n for i, n in zip(index, shape)]
@@ -103,7 +105,7 @@ class Inputs:
             content = E.substitute(e, {E.Q: last_row})
             index[2:], sizes[2:] = [E.ZERO, E.lag(self.bind(last_row))], [1, shape[2] + shape[3] - 1]
         table = self.tabulate(content, sizes).to(e.dtype)
-        return E.load(self.add(table, self._name(e)), index, e.dtype, "table")
+        return E.load(self.add(table, self._name(core)), index, e.dtype, "table")
 
     def tabulate(self, content: Expr, shape: list[int]) -> Tensor:
         key = (content, str(shape), torch.is_grad_enabled())

@@ -30,11 +30,13 @@ def use_interpreter() -> None:
 @functools.cache
 def _repair_triton() -> None:
     import triton
+    from torch._inductor.runtime import triton_helpers
     from triton.runtime import interpreter
 
     from inductor_ext.testing.targets import StandInDriver
 
     triton.runtime.driver.set_active(StandInDriver("sm90"))
+    triton_helpers.set_driver_to_cpu = lambda: None  # it would warn that there is none
     _repair_bfloat16(interpreter)
     _repair_launches(interpreter)
     _provide_libdevice(interpreter)
@@ -60,6 +62,13 @@ def _repair_launches(interpreter: Any) -> None:
         with np.errstate(all="ignore"):  # a GPU computes on masked lanes too, silently
             return launch(*args, **kwargs)
 
+    def atomic(self: Any, op: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        """It would read a mask that is smaller than the pointers without broadcasting it."""
+        values, mask = (interpreter.TensorHandle(np.broadcast_to(x.data, pointers.data.shape).copy(), x.dtype) for x in (values, mask))
+        return plain_atomic(self, op, pointers, values, mask, *rest)
+
+    plain_atomic = interpreter.InterpreterBuilder.create_atomic_rmw
+    interpreter.InterpreterBuilder.create_atomic_rmw = atomic
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter._patch_lang = patch_language_once
     interpreter.GridExecutor.__call__ = quiet_launch

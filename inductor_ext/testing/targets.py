@@ -124,6 +124,7 @@ def compile_templates(arch: str, function: Callable[..., Any], *examples: torch.
         for stand_in in stand_ins:
             stack.enter_context(mock.patch.object(*stand_in))
         stack.enter_context(torch.compiler.config.patch(force_disable_caches=True))
+        stack.enter_context(torch._inductor.config.patch(joint_graph_constant_folding=False))
         with FakeTensorMode(shape_env=ShapeEnv()):
             args = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda:0") for x in examples]
         torch.compiler.reset()

@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 
 def choose(target: Target, problem: Problem) -> Tiles:
     tiles = _preferred(target, problem)
-    while _shared_bytes(tiles, problem, target) > target.shared_bytes:
+    while _shared_bytes(tiles, problem, target) > target.shared_bytes and _smaller(tiles) != tiles:
         tiles = _smaller(tiles)
     return tiles
 
@@ -47,7 +47,8 @@ def _preferred(target: Target, p: Problem) -> Tiles:
     if p.itemsize == 4:  # each operand is held in three parts
         if p.kind == "forward" and target.generation == 90 and width <= 128:
             return Tiles(128, 64 if width <= 64 else 32, 8, 2)
-        return Tiles(64, 64, 4, 1) if width <= 64 else Tiles(32, 32, 4, 1)
+        own = 64 if width <= 64 or (width <= 128 and target.generation == 90) else 16
+        return Tiles(32, own, 4, 1) if p.kind == "key gradient" else Tiles(own, 32, 4, 1)
     if width > 128:
         return Tiles(128, 64, 8, 2) if p.kind == "forward" else Tiles(32, 32, 4, 2)
     if target.generation == 90 or target.arch == "interpreter":
@@ -99,9 +100,7 @@ def _shared_bytes(tiles: Tiles, p: Problem, target: Target) -> int:
 
 def _smaller(tiles: Tiles) -> Tiles:
     if tiles.stages > 2 or max(tiles[:2]) == 16:
-        if tiles.stages == 1:
-            raise ValueError("this attention's smallest tiles don't fit the GPU's shared memory")
-        return tiles._replace(stages=tiles.stages - 1)
+        return tiles._replace(stages=max(tiles.stages - 1, 1))
     if tiles.keys >= tiles.queries:
         return tiles._replace(keys=tiles.keys // 2)
     return tiles._replace(queries=tiles.queries // 2, warps=4)

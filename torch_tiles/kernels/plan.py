@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
 
 from torch_tiles.kernels.target import Target
 from torch_tiles.score.triton_source import Generated
@@ -83,8 +82,8 @@ class Plan:
         dtype: torch.dtype = torch.float32,
         content: Literal["empty", "zeros", "counters"] = "empty",
     ) -> Operand:
-        strides = tuple(make_contiguous_strides_for(tuple(sizes)))
-        operand = Operand(self.slots + len(self.buffers), tuple(sizes), strides, dtype)  # type: ignore[arg-type]
+        strides = tuple(math.prod(sizes[i + 1 :]) for i in range(len(sizes)))
+        operand = Operand(self.slots + len(self.buffers), tuple(sizes), strides, dtype)
         self.buffers.append(Buffer(operand, content))
         return operand
 

@@ -38,7 +38,7 @@ def describe(root: Expr, captures: Sequence[str] = (), sizes: Sequence[str] = ()
         elif e.op == "not":
             line = "~" + operand(e.args[0], "~")
         elif symbol:
-            line = f" {symbol} ".join(operand(arg, symbol) for arg in e.args)
+            line = f" {symbol} ".join(operand(arg, symbol) for arg in e.args).replace(" + -", " - ")
         else:
             line = e.op + f"({args})" * bool(args)
         text[e] = line if len(line) <= _LONGEST else line[:_LONGEST] + "..."

@@ -53,6 +53,9 @@ class Expr:
         """64-bit index arithmetic is slow, and seldom needed."""
         return torch.int32 if self.dtype == torch.int64 and self.bound < 2**31 else self.dtype
 
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(map(repr, [self.value] * (self.value is not None) + [*self.args]))})"
+
     def __add__(self, other: Expr | Number) -> Expr:
         return apply("add", self, other)
 
@@ -277,6 +280,9 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr | Non
         return where(choice.args[0], a, b)
     if last.is_const and last.value == _IDENTITY.get(op):
         return first
+    if op == "add" and last.is_const and dtype == torch.int64:
+        if first.op == "add" and first.args[1].is_const:
+            return first.args[0] + (first.args[1].value + last.value)
     if op == "mul" and last is ZERO:
         return ZERO
     if op in ("and", "or") and dtype == torch.bool and (last.is_const or first is last):
@@ -333,6 +339,10 @@ def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     for e in walk(root):
         done[e] = replacements.get(e) or rebuild(e, tuple(done[arg] for arg in e.args))
     return done[root]
+
+
+def without_casts(e: Expr) -> Expr:
+    return without_casts(e.args[0]) if e.op == "cast" else e
 
 
 def without_narrow(root: Expr) -> Expr:

@@ -78,7 +78,8 @@ OPERATIONS: dict[str, Operation] = {
     "log": _unary("log", "libdevice.log({0})", lambda f, g, y, x: g / x),
     "log2": _unary("log2", "libdevice.log2({0})", lambda f, g, y, x: g / (x * math.log(2))),
     "log1p": _unary("log1p", "libdevice.log1p({0})", lambda f, g, y, x: g / (x + 1.0)),
-    "sqrt": _unary("sqrt", "libdevice.sqrt({0})", lambda f, g, y, x: g * 0.5 / y),
+    "sqrt": _unary("sqrt", "libdevice.sqrt({0})", lambda f, g, y, x: g * 0.5 / y)
+    ._replace(fold=lambda x: math.sqrt(x) if x >= 0 else math.nan),
     "rsqrt": _unary("rsqrt", "libdevice.rsqrt({0})", lambda f, g, y, x: g * -0.5 * y * y * y),
     "tanh": _unary("tanh", "pointwise.tanh({0}, {approximate})",
                    lambda f, g, y, x: g * (1.0 - y * y)),

@@ -1,0 +1,86 @@
+"""Spans, tile states and derivatives against brute force."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torch_tiles.cpu.bands import tile_states
+from torch_tiles.score import expr as E
+from torch_tiles.score.derivative import gradients
+from torch_tiles.score.describe import describe
+from torch_tiles.score.evaluate import Box, evaluate
+from torch_tiles.score.expr import K, Q
+from torch_tiles.score.operations import OPERATIONS
+from torch_tiles.score.spans import solve
+from torch_tiles.score.tile_states import FULL, SKIPPED, TILE
+from torch_tiles.score.variants import hide
+
+pytestmark = pytest.mark.once
+ROWS, KEYS = 200, 270
+DATA = torch.randint(0, 2, (KEYS,), generator=torch.Generator().manual_seed(0)).cumsum(0) // 20
+BOX = Box.whole((1, 1, ROWS, KEYS), [DATA], [37], torch.device("cpu"))
+
+
+def data(axis):
+    return E.load(0, [axis], torch.int64)
+
+
+terms = st.recursive(
+    st.sampled_from([Q, K, K - Q, data(Q), data(K), E.size(0)]) | st.integers(-300, 300).map(E.const),
+    lambda inner: (
+        st.builds(E.apply, st.sampled_from(["add", "sub", "minimum", "maximum"]), inner, inner)
+        | st.builds(E.apply, st.sampled_from(["mul", "floordiv", "mod"]), inner, st.sampled_from([-3, 2, 50]))
+        | st.builds(E.apply, st.just("abs"), inner)
+    ),
+    max_leaves=3,
+)
+predicates = st.recursive(
+    st.builds(E.apply, st.sampled_from(["lt", "le", "eq", "ne"]), terms, terms),
+    lambda inner: st.builds(E.apply, st.sampled_from(["and", "or"]), inner, inner) | inner.map(lambda p: ~p),
+    max_leaves=3,
+)
+
+
+def grid(e):
+    return evaluate(e, BOX).expand(1, 1, ROWS, KEYS)[0]
+
+
+@settings(max_examples=600, derandomize=True, deadline=None)
+@given(predicates, st.sampled_from([Q, K]))
+def test_spans_are_exact(predicate, axis):
+    if span := solve(predicate, axis):
+        start, stop = map(grid, span.limits())
+        assert torch.equal((start <= grid(axis)) & (grid(axis) < stop), grid(predicate))
+
+
+@settings(max_examples=600, derandomize=True, deadline=None)
+@given(predicates.filter(lambda p: not p.is_const))
+def test_tile_states_are_safe(predicate):
+    states, visible = tile_states(hide(E.score(), predicate), BOX)[0], grid(predicate).float()
+    assert not torch.max_pool2d(visible, TILE, ceil_mode=True)[states == SKIPPED].any()
+    assert not torch.max_pool2d(1 - visible, TILE, ceil_mode=True)[states == FULL].any()
+
+
+def test_spans_of_common_masks():
+    masks = [K <= Q, K - Q <= E.size(0), E.apply("abs", Q - K) < 8, E.apply("eq", Q // 32, K // 32), (K <= Q) | (K < 10), K <= data(Q)]  # fmt: skip
+    lines = [f"{describe(mask)}:  " + " .. ".join(describe(end) if end else "" for end in solve(mask, K)) for mask in masks]
+    assert_expected_inline("\n".join(lines), """\
+k <= q:   .. q + 1
+k - q <= n0:   .. q + n0 + 1
+abs(q - k) < 8:  q - 7 .. q + 8
+q // 32 == k // 32:  (q // 32) * 32 .. (q // 32) * 32 + 32
+(k <= q) | (k < 10):   .. maximum(q + 1, 10)
+k <= t0[q]:   .. t0[q] + 1""")
+    assert solve((K < 4) | (Q - K < 8), K) is None
+
+
+@pytest.mark.parametrize("name", [name for name, op in OPERATIONS.items() if op.derivative and name != "where"])
+def test_derivatives(name):
+    x, table = (torch.rand(1, 1, 4, 5, dtype=torch.float64).add(0.1).requires_grad_() for _ in range(2))
+    leaves = E.score(torch.float64), E.load(0, E.AXES, torch.float64)
+    root = E.apply(name, *leaves[: OPERATIONS[name].arity]) * leaves[1]
+    box, upstream = Box.whole(x.shape, [table], [], x.device), torch.rand_like(x)
+    wanted = torch.autograd.grad(evaluate(root, box, score=x), (x, table), upstream)
+    torch.testing.assert_close([evaluate(g, box, score=x, upstream=upstream) for g in gradients(root, leaves)], list(wanted))

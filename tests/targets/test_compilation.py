@@ -1,0 +1,106 @@
+"""Compile every kernel and template for real GPUs, without needing one."""
+
+import math
+
+import pytest
+import torch
+
+import torch_tiles as tiles
+from tests.helpers import DEVICE, observe
+
+targets = pytest.importorskip("inductor_ext.testing.targets")
+pytestmark = [pytest.mark.once, pytest.mark.skipif(DEVICE == "cuda", reason="stands in for the driver")]
+ARCHITECTURES = ["sm80", "sm90", "sm100", "gfx942"]
+
+
+def empty(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, requires_grad=grad)
+
+
+def assert_fit(arch, kernels, count):
+    assert len(kernels) == count
+    assert all(kernel.shared_bytes <= targets.TARGETS[arch].shared_bytes for kernel in kernels), [k[:2] for k in kernels]
+
+
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
+@pytest.mark.parametrize("dtype, size", [(torch.bfloat16, 128), (torch.float16, 256), (torch.float32, 64), (torch.float32, 256)], ids=str)
+def test_attention_with_a_dense_mask_forward_and_backward(arch, dtype, size):
+    args = [*(empty(8, 16, 2048, size, dtype=dtype, grad=True) for _ in range(3)), empty(2048, 2048, dtype=dtype)]
+
+    def step():
+        out = tiles.attention(*args)
+        torch.autograd.grad(out, args[:3], out)
+
+    assert_fit(arch, targets.compile_kernels(arch, step), 7)
+
+
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_other_kernels(arch, dtype):
+    def calls():
+        cache, weight = empty(1, 8, 8192, 128, dtype=dtype), empty(4096, 4096, dtype=dtype)
+        tiles.attention(empty(1, 32, 8, 128, dtype=dtype), cache, cache, enable_gqa=True)
+        for rows in (1, 8):
+            tiles.plane_vec_matmul(weight[:rows], weight.T, weight[0])
+            tiles.plane_vec_matmul(weight[:rows], weight)
+        tiles.split_k_relay(weight[:256], weight[:, :256])
+        tiles.split_k_relay(weight, weight, splits=4, spread="interleaved")
+        tiles.softmax(empty(4, 100000, dtype=dtype), causal=True)
+        tiles.softmax_finish(*tiles.softmax_tile(weight, mask=weight[0] > 0)[:2])
+
+    assert_fit(arch, targets.compile_kernels(arch, calls), 11)
+
+
+def test_the_relay_acquires_and_releases_without_float_atomics():
+    weight = empty(4096, 4096)
+    (kernel,) = targets.compile_kernels("sm90", lambda: tiles.split_k_relay(weight, weight, splits=4))
+    assert all(word in kernel.assembly for word in ("gpu.acq_rel", "acquire", "gpu.release", "ld.global.cg"))
+    assert not [line for line in kernel.assembly.splitlines() if "atom." in line and "f32" in line]
+
+
+def test_float32_uses_tf32_only_if_allowed(request):
+    def uses_tf32():
+        args = [empty(1, 1, 128, 64, dtype=torch.float32, grad=True)] * 3
+        return [".tf32" in k.assembly for k in targets.compile_kernels("sm80", lambda: observe(tiles.attention, args))]
+
+    assert uses_tf32() == [False] * 3
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    assert uses_tf32() == [True] * 3
+
+
+def causal(q, k, v):
+    future = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).triu(1)
+    return (q @ k.mT * 0.1).masked_fill(future, -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("size", [64, 128])
+def test_hopper_templates_use_wgmma_and_do_not_spill(size):
+    (kernel,) = targets.compile_templates("sm90", causal, *(empty(4, 16, 4096, size) for _ in range(3)))
+    assert "wgmma" in kernel.assembly and kernel.spilled_bytes == 0
+    assert ("cp.async.bulk.tensor" in kernel.assembly) == (size == 128)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_templates(arch):
+    def f(q, k, v, table, padding, weight):
+        steps = torch.arange(2048, device=q.device)
+        scores = 20 * torch.tanh(q @ k.mT / 20) + table[:, (steps - steps[:, None]).abs().clamp(max=31)]
+        out = scores.masked_fill(~padding, torch.finfo(q.dtype).min).softmax(-1) @ v
+        return torch.nn.functional.linear(out[:, 0, 0], weight).relu(), out
+
+    args = *(empty(2, 8, 2048, 64) for _ in range(3)), empty(8, 32), empty(2, 1, 1, 2048, dtype=torch.bool), empty(512, 64)
+    assert_fit(arch, targets.compile_templates(arch, f, *args), 4)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_backward_templates(arch):
+    """Fake GPU tensors can't require gradients, so this calls the backward op itself."""
+    program = "tiles-score 1; score f32; const i64 0; h i64; const i64 1023; lag i64 %3; table f32 0 %1 %2 %1 %4; add f32 %0 %5; return nan %6"  # fmt: skip
+
+    def f(x, rows, table):
+        return torch.ops.tiles.scored_attention_backward(x, None, x, rows, rows, x, x, x, program, [table], [], None, [0], True, True)
+
+    args = empty(2, 8, 1024, 128), empty(2, 8, 1024, dtype=torch.float32), empty(1, 8, 1, 2047, dtype=torch.float32)
+    assert_fit(arch, targets.compile_templates(arch, f, *args), 2)

@@ -1,0 +1,146 @@
+"""The backend as a whole: options, state, reports, and the ways that people run it."""
+
+import json
+import math
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from torch._inductor import config
+from torch.utils.checkpoint import checkpoint
+
+import inductor_ext
+import torch_tiles
+from tests.helpers import DEVICE, arange, coin, observe, qkv, randn
+from tests.patterns.harness import OPTIONS, assert_same
+
+
+def causal(q, k, v, dropout=0.0):
+    scores = (q @ k.mT / 4).masked_fill(arange(k.size(2)) > arange(q.size(2))[:, None], -math.inf)
+    return torch.nn.functional.dropout(scores.softmax(-1), dropout) @ v
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("options, message", [({"tiles.kernel": "auto"}, "unknown option 'tiles.kernel'"), ({"tiles.kernels": "fast"}, "must be one of"), ({"no_such": 1}, "no_such")])
+def test_bad_options(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(causal, backend="tiles", options=options)(*qkv(4, 4))
+
+
+def test_a_users_pass_still_runs_and_the_configuration_is_left_as_it_was():
+    before, graphs, args = config.get_config_copy(), [], qkv(9, 9)
+    compiled = torch.compile(causal, backend="tiles", options={"joint_custom_pre_pass": lambda graph: graphs.append(str(graph)), **OPTIONS})
+    assert_same(compiled(*args), causal(*args))
+    assert "scored_attention" in graphs[0] and config.get_config_copy() == before
+
+
+@pytest.mark.once
+def test_reports_with_warm_caches_and_as_json():
+    args = qkv(9, 9)
+    torch.compile(causal, backend="tiles")(*args)
+    for _ in range(10):  # more than Dynamo would recompile
+        report = inductor_ext.explain(causal)(*args)
+        assert [site["mask"] for site in json.loads(report.to_json())["sites"]] == ["k <= q"]
+    assert "1 of 1 sites fused" in str(report) and "<table>" in report._repr_html_()
+
+
+def test_dropout_is_replayed_under_checkpointing_and_differs_between_layers():
+    """With the identity for values, the output shows the weights that the gradient must have used."""
+
+    def layers(q, k, v):
+        return [checkpoint(causal, q, k, v, 0.3, use_reentrant=False) for _ in range(2)]
+
+    q, k, _ = qkv(64, 64, 16)
+    v, upstream = torch.eye(64, device=DEVICE).repeat(2, 2, 1, 1).requires_grad_(), randn(2, 2, 64, 64)
+    compiled = torch.compile(layers, backend="tiles", options=OPTIONS)
+    first, second = compiled(q, k, v)
+    assert_same(torch.autograd.grad(first + second, v, upstream), [(first + second).mT @ upstream])
+    assert 0.27 < (first == 0)[causal(q, k, v) > 0].float().mean() < 0.33
+    assert not torch.equal(first == 0, second == 0) and not torch.equal(first, compiled(q, k, v)[0])
+
+
+@pytest.mark.once
+def test_calls_from_several_threads():
+    inputs = [[*qkv(70, 300), coin(70, 300)] for _ in range(4)]
+    wanted, found = [torch_tiles.attention(*args) for args in inputs], {}
+
+    def work(i):
+        found[i] = all(torch.equal(torch_tiles.attention(*inputs[i]), wanted[i]) for _ in range(20))
+
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
+    for action in ("start", "join"):
+        for thread in threads:
+            getattr(thread, action)()
+    assert found == dict.fromkeys(range(4), True)
+
+
+@pytest.mark.once
+def test_importing_is_light_and_works_without_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, torch_tiles
+assert not {"inductor_ext", "torch._inductor.lowering"} & set(sys.modules)
+import inductor_ext
+x = torch.ones(1, 1, 4, 8)
+report = inductor_ext.explain(lambda x: (x @ x.mT).softmax(-1) @ x)(x)
+assert report.sites[0].fused and torch.equal(torch_tiles.attention(x, x, x), x)
+assert not torch.cuda.is_initialized() or torch.cuda.is_available()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_with_a_relay_a_tile_map_and_dropout():
+    def f(q, k, v, keep, weight):
+        decoded = torch_tiles.attention(q[:, :, :1], k, v, keep)
+        return torch_tiles.split_k_relay(decoded.flatten(1), weight, splits=2), causal(q, k, v), causal(q, k, v, 0.5)
+
+    for backend in ("tiles", "inductor"):
+        compiled, dropped = torch.compile(f, backend=backend, mode="reduce-overhead"), []
+        for _ in range(4):
+            args = [*qkv(70, 2000, 128, grad=True), coin(2000), randn(256, 40)]
+            torch.compiler.cudagraph_mark_step_begin()
+            found = [x.clone() for x in observe(lambda *xs, compiled=compiled: compiled(*xs)[:2], args)]
+            assert_same(found, observe(lambda *xs: f(*xs)[:2], args))
+            dropped.append(compiled(*(x.detach().fill_(1) for x in args))[2].clone())
+        assert not torch.equal(dropped[2], dropped[3])
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "max-autotune-no-cudagraphs"])
+def test_auto_picks_among_kernels_that_are_all_right(mode):
+    def f(q, k, v, weight):
+        out = causal(q, k, v)
+        return out, torch.nn.functional.linear(out[:, 0, -1], weight)
+
+    args = [*qkv(512, 512, 64, dtype=torch.float16, grad=True), randn(96, 64, dtype=torch.float16)]
+    assert_same(observe(torch.compile(f, backend="tiles", mode=mode), args), observe(f, args))
+    attention, matmul = inductor_ext.explain(f)(*args).sites
+    assert attention.fused and (matmul.fused or "faster" in matmul.reason)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fill", [-1e9, -1e30, torch.finfo(torch.bfloat16).min])
+def test_a_fill_survives_fused_multiply_add(fill):
+    def f(q, k, v, keep):
+        return (q @ k.mT / 8).masked_fill(~keep, fill).softmax(-1) @ v
+
+    args = [*qkv(300, 300, 64, dtype=torch.bfloat16, grad=True), arange(300)[:, None] > arange(300) + 100]
+    assert_same(observe(torch.compile(f, backend="tiles", options=OPTIONS), args), observe(f, args))
+
+
+@pytest.mark.gpu
+def test_many_batches_and_offsets_past_32_bits():
+    def f(q, k, v):
+        return (q @ k.mT / 4).softmax(-1) @ v
+
+    spread = torch.empty_strided((3, 1, 10, 16), (2**30, 160, 16, 1), dtype=torch.half, device=DEVICE).normal_()
+    q, _, v = qkv(6, 10, 16, (3, 1), dtype=torch.half, grad=True)
+    for args in (qkv(2, 3, 16, (65540, 1), grad=True), [q, spread, v]):
+        wanted = observe(f, args)
+        assert_same(observe(torch.compile(f, backend="tiles", options=OPTIONS), args), wanted)
+        assert_same(observe(torch_tiles.attention, args), wanted)
