@@ -26,7 +26,9 @@ def _read_logits(scores: View, given: Given, program: tl.constexpr, S: tl.conste
     b, h = matrix // scores.sizes[1], matrix % scores.sizes[1]
     q = band % bands * S.rows + tl.arange(0, S.rows)
     at = At(b, h, q[:, None], chunk * S.columns + tl.arange(0, S.columns)[None, :])
-    logits = program("masked", at, given, views.read(scores, at).to(tl.float32), None)[0]
+    # With whole-tile indices, a broadcast mask is loaded in the scores' layout, not in its own.
+    q_tile, k_tile = tl.broadcast(at.q, at.k)
+    logits = program("masked", At(b, h, q_tile, k_tile), given, views.read(scores, at).to(tl.float32), None)[0]
     return tl.where(at.k < scores.sizes[3], logits, float("-inf")), at, q, chunk
 
 
