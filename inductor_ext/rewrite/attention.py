@@ -20,6 +20,7 @@ from inductor_ext.match.state import example
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion
 from inductor_ext.rewrite.emitter import Emitter
+from inductor_ext.rewrite.inline import attend_inline, suits_inline
 from inductor_ext.rewrite.tables import Inputs, mark_tables
 from torch_tiles.kernels.plan import hint
 from torch_tiles.kernels.target import target_of
@@ -115,6 +116,8 @@ class AttentionRewriter:
         plain = not site.sinks and self.options.kernels == "auto" and vendor.as_sdpa(program, site.dropout, query, key, value)
         if plain:
             return F.scaled_dot_product_attention(query, key, value, **plain), fusion("PyTorch SDPA")
+        if self.options.kernels == "auto" and not target and suits_inline(site, query.shape[3]):
+            return attend_inline(site, inputs, query, key, value), fusion("CPU, one band")._replace(text=program.text)
         described = fusion("Triton template" if by_kernel else "CPU bands")
         if site.dropout:
             dropout = variants.dropout(site.dropout, inputs.add(variants.draw_seed(query.device), "seed"), score.dtype)

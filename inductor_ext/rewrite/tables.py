@@ -41,6 +41,9 @@ class Inputs:
         self.tensor_names: list[str] = []
         self._slots: dict[Any, int] = {}
 
+    def another(self) -> Inputs:
+        return Inputs(self.reader, self.captures, self.emitter, self.position, self.tables)
+
     def fetch(self, read: Read) -> Tensor:
         writes = self.reader.writes
         node = self.emitter.replaced.get(read.node, read.node)
@@ -110,7 +113,7 @@ class Inputs:
     def tabulate(self, content: Expr, shape: list[int]) -> Tensor:
         key = (content, str(shape), torch.is_grad_enabled())
         if key not in self.tables or self.tables[key]._erased or self.tables[key] > self.position:
-            inner = Inputs(self.reader, self.captures, self.emitter, self.position, self.tables)
+            inner = self.another()
             text = Program(inner.bind(content)).text
             tensors = inner.tensors or [torch.empty(0, device=self.device)]
             self.tables[key] = self.emitter.node(torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape))

@@ -43,7 +43,7 @@ class Site(NamedTuple):
 
     @property
     def fusable(self) -> bool:
-        additive = _additive(self.program.score) is not None and self.program.weight is None
+        additive = as_scale_and_bias(self.program.score) is not None and self.program.weight is None
         return additive and self.query.is_cpu and self.key.shape[3] == self.value.shape[3]
 
     def bands(self) -> Iterator[Band]:
@@ -77,7 +77,7 @@ def dense_rows(x: Tensor) -> Tensor:
 
 
 @functools.lru_cache(1024)
-def _additive(score: Expr) -> tuple[float, Expr, Expr] | None:
+def as_scale_and_bias(score: Expr) -> tuple[float, Expr, Expr] | None:
     """The score as scale * product + bias: (scale, bias in full tiles, bias in the others)."""
     inner, zero = masking_of(score).inner, {E.score(score.dtype): E.const(0.0, score.dtype)}
     scale = slope(inner)
@@ -86,8 +86,8 @@ def _additive(score: Expr) -> tuple[float, Expr, Expr] | None:
     return scale, E.substitute(inner, zero), E.substitute(score, zero)
 
 
-def scale_and_bias(site: Site, band: Band) -> tuple[float, Tensor | None]:
-    additive = _additive(site.program.score)
+def _bias_of(site: Site, band: Band) -> tuple[float, Tensor | None]:
+    additive = as_scale_and_bias(site.program.score)
     assert additive is not None
     scale, inner, masked = additive
     if all(full for _, full in band.pieces) and inner.is_const and inner.value == 0:
@@ -161,7 +161,7 @@ def _attend_by_matmuls(site: Site, band: Band, results: Result) -> None:
 def _attend_fused(site: Site, band: Band, results: Result) -> None:
     """Rows that this may get wrong are left with an `m` of NaN."""
     query, key, value = site.operands(band)
-    scale, bias = scale_and_bias(site, band)
+    scale, bias = _bias_of(site, band)
     shape = query.shape
     folded = bias
     if site.group > 1 and (shape[2] < 32 or bias is None):
@@ -188,7 +188,7 @@ def flagged_boxes(flags: Tensor, box: Box) -> Iterator[Box]:
 def _attend_dead(site: Site, box: Box, results: Result) -> None:
     """Attend over all keys. Under a fill so large that it swallows any score, rows that are
     masked alike have one result, and it needs no products."""
-    additive = _additive(site.program.score)
+    additive = as_scale_and_bias(site.program.score)
     if additive and not site.program.weight:
         band = site.whole_rows(box)
         for rows in _cut(box.slices[2], max(1, 8 * _CACHED_SCORES // band.width)):

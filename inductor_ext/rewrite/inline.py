@@ -1,0 +1,66 @@
+"""On the CPU, attention too small to have tiles worth skipping runs as one band inside the graph.
+
+The op's bookkeeping would outlast the arithmetic. Here Inductor compiles the score program instead.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inductor_ext.match.site import Site
+from inductor_ext.match.state import name_of
+from inductor_ext.rewrite.tables import Inputs
+from torch_tiles.cpu.attention import as_scale_and_bias
+from torch_tiles.kernels.plan import known
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.masking import slope
+from torch_tiles.score.program import Program
+
+_SHORT = 200
+_LITTLE_WORK = 1 << 25  # multiply-adds: about a millisecond
+
+
+def _from_sdpa(site: Site) -> bool:
+    return name_of(site.anchor) == "scaled_dot_product_attention"
+
+
+def suits_inline(site: Site, head_size: int) -> bool:
+    batch, heads, rows, keys = site.frame.shape
+    short = known(rows <= _SHORT) and known(keys <= _SHORT)
+    # With few rows, reading the keys takes the time.
+    little = known(batch * heads * (rows + 8) * keys * head_size <= _LITTLE_WORK)
+    expressible = as_scale_and_bias(site.score) if _from_sdpa(site) else site.nan_rows and not site.sinks
+    return bool(expressible) and (short or little)
+
+
+def attend_inline(site: Site, inputs: Inputs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    shape, group = site.frame.shape, query.shape[1] // key.shape[1]
+
+    def table(e: Expr) -> Tensor:
+        return inputs.tabulate(e, [n if axis in e.reads else 1 for axis, n in zip("bhqk", shape)])
+
+    # The fused kernel adds its mask, and its backward is wrong on rows of finite fills.
+    only_adds = slope(site.score) and not site.weight and not torch.is_grad_enabled()
+    if (additive := as_scale_and_bias(site.score)) and (_from_sdpa(site) or only_adds):
+        scale, _, bias = additive
+        mask = None if bias.is_const and bias.value == 0 else table(bias)
+        out = F.scaled_dot_product_attention(query, key, value, mask, site.dropout, scale=scale, enable_gqa=bool(group > 1))
+        if mask is not None and site.nan_rows and _may_be_infinite(bias):
+            out = out.masked_fill(mask.amax(3, keepdim=True) == -math.inf, math.nan)
+        return out
+    scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.transpose(2, 3)).view(shape)
+    own = inputs.another()
+    text = Program(own.bind(site.score)).text
+    weights = torch.ops.tiles.tabulate.default(text, own.tensors, own.sizes, shape, scores).softmax(3)
+    weights = F.dropout(weights * table(site.weight) if site.weight else weights, site.dropout, site.dropout > 0)
+    return (weights.to(value.dtype).reshape(*key.shape[:2], -1, shape[3]) @ value).view(*shape[:3], -1)
+
+
+def _may_be_infinite(e: Expr) -> bool:
+    e = E.without_casts(e)
+    return any(map(_may_be_infinite, e.args[1:])) if e.op == "where" else not (e.is_const and math.isfinite(e.value))
