@@ -1,1 +1,1 @@
-"""`python -m benchmarks` times torch-tiles beside its peers; `benchmarks.tune` searches tile sizes."""
+"""`python -m benchmarks` times us beside our peers; `benchmarks.tune` searches tile sizes."""

@@ -24,9 +24,18 @@ _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 35)}
 
 
 def describe_machine() -> dict[str, Any]:
-    cpu = next((line.split(":")[1].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line), platform.machine())
+    cpu = next(
+        (
+            line.split(":")[1].strip()
+            for line in Path("/proc/cpuinfo").read_text().splitlines()
+            if "model name" in line
+        ),
+        platform.machine(),
+    )
     return {
-        "hardware": torch.cuda.get_device_name() if GPU else f"{cpu}, {torch.get_num_threads()} cores",
+        "hardware": torch.cuda.get_device_name()
+        if GPU
+        else f"{cpu}, {torch.get_num_threads()} cores",
         "dtype": str(DTYPE).removeprefix("torch."),
         "date": date.today().isoformat(),
         "versions": {name: metadata.version(name) for name in ("torch", "triton", "transformers")},
@@ -36,16 +45,26 @@ def describe_machine() -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help="run cases whose 'group: name' contains one of these")
-    parser.add_argument("--quick", action="store_true", help="leave out max-autotune and the slowest cases")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16) if GPU else 1, help="cases that compile at once")
+    parser.add_argument(
+        "only", nargs="*", help="run cases whose 'group: name' contains one of these"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out max-autotune and the slowest cases"
+    )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=min(os.cpu_count() or 1, 16) if GPU else 1,
+        help="cases that compile at once",
+    )
     parser.add_argument("--output", type=Path, help="a JSON file, updated after each case")
     options = parser.parse_args()
     chosen = [
         case
         for module in (attention_cases, op_cases, model_cases)
         for case in module.cases()
-        if (case.quick or not options.quick) and any(part in f"{case.group}: {case.name}" for part in options.only or [""])
+        if (case.quick or not options.quick)
+        and any(part in f"{case.group}: {case.name}" for part in options.only or [""])
     ]
     if not chosen:
         parser.error(f"no case matches {options.only}")
@@ -58,7 +77,9 @@ def main() -> int:
         tqdm(total=len(chosen), disable=None) as progress,
     ):
         for start in range(0, len(chosen), options.jobs):
-            jobs = [(case, options.quick, lock.name) for case in chosen[start : start + options.jobs]]
+            jobs = [
+                (case, options.quick, lock.name) for case in chosen[start : start + options.jobs]
+            ]
             for result in pool.imap(measure.run_case, jobs):
                 run["cases"].append(result)
                 progress.update()

@@ -20,7 +20,10 @@ WINDOW, CAP, BUCKETS = 512, 30.0, 32
 
 def t5_bucket(distance: Tensor) -> Tensor:
     half = BUCKETS // 2
-    far = half + (torch.log(distance.clamp(min=1).float() / half) / math.log(128 / half) * half).long()
+    far = (
+        half
+        + (torch.log(distance.clamp(min=1).float() / half) / math.log(128 / half) * half).long()
+    )
     return torch.where(distance < half, distance.clamp(min=0), far.clamp(max=BUCKETS - 1))
 
 
@@ -61,11 +64,15 @@ def grids(query: Tensor, positions: Tensor | None) -> tuple[Tensor, ...]:
 
 
 def by_hand(variant: str) -> Callable[..., Tensor]:
-    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor, positions: Tensor | None = None) -> Tensor:
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, data: Tensor, positions: Tensor | None = None
+    ) -> Tensor:
         b, h, q, k = grids(query, positions)
         scores = changed(variant, data, query @ key.mT / math.sqrt(query.shape[-1]), h, q, k)
         if variant != "dense":
-            scores = scores.masked_fill(~visible(variant, data, b, q, k), torch.finfo(scores.dtype).min)
+            scores = scores.masked_fill(
+                ~visible(variant, data, b, q, k), torch.finfo(scores.dtype).min
+            )
         if variant == "sinks":
             scores = torch.cat([scores, data[:, None, None].expand(*scores.shape[:3], 1)], -1)
             return scores.softmax(-1)[..., :-1] @ value
@@ -75,7 +82,9 @@ def by_hand(variant: str) -> Callable[..., Tensor]:
 
 
 def by_sdpa(variant: str) -> Callable[..., Tensor]:
-    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor, positions: Tensor | None = None) -> Tensor:
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, data: Tensor, positions: Tensor | None = None
+    ) -> Tensor:
         if variant in ("dense", "causal"):
             return F.scaled_dot_product_attention(query, key, value, is_causal=variant == "causal")
         b, _, q, k = grids(query, positions)
@@ -121,10 +130,19 @@ def with_backward(forward: Callable[..., Tensor]) -> Callable[..., Any]:
     return step
 
 
-def prefill(spelling: Callable[..., Any], variant: str, shape: tuple[int, ...], train: bool = False, given: bool = False) -> Contest:
+def prefill(
+    spelling: Callable[..., Any],
+    variant: str,
+    shape: tuple[int, ...],
+    train: bool = False,
+    given: bool = False,
+) -> Contest:
     """With `given`, positions arrive as a tensor."""
     batch, heads, length, size = shape
-    args = [*(randn(*shape).requires_grad_(train) for _ in range(3)), data_for(variant, batch, heads, length)]
+    args = [
+        *(randn(*shape).requires_grad_(train) for _ in range(3)),
+        data_for(variant, batch, heads, length),
+    ]
     args[3].requires_grad_(train and variant in ("t5", "sinks"))
     args += [torch.arange(length, device=DEVICE)] * given
     contenders = compiled(spelling(variant))
@@ -135,10 +153,16 @@ def prefill(spelling: Callable[..., Any], variant: str, shape: tuple[int, ...], 
     elif not given and "left" not in variant and (GPU or not (train or variant == "sinks")):
         contenders["flex"] = by_flex(variant)
     b, _, q, k = grids(args[0], None)
-    pairs = length**2 if variant == "dense" else visible(variant, args[3], b, q, k).sum((-1, -2)).float().mean().item()
+    pairs = (
+        length**2
+        if variant == "dense"
+        else visible(variant, args[3], b, q, k).sum((-1, -2)).float().mean().item()
+    )
     if train:
         contenders = {name: with_backward(f) for name, f in contenders.items()}
-    return Contest(contenders, [args], flops=4 * batch * heads * pairs * size * (3.5 if train else 1))
+    return Contest(
+        contenders, [args], flops=4 * batch * heads * pairs * size * (3.5 if train else 1)
+    )
 
 
 def decode(batch: int, tokens: int, capacity: int, size: int) -> Contest:
@@ -151,12 +175,24 @@ def decode(batch: int, tokens: int, capacity: int, size: int) -> Contest:
 
     filled = capacity // 4
     positions = torch.arange(filled - tokens, filled, device=DEVICE)
-    inputs = [[randn(batch, 32, tokens, size), *randn(2, batch, 8, capacity, size), positions] for _ in range(3)]
+    inputs = [
+        [randn(batch, 32, tokens, size), *randn(2, batch, 8, capacity, size), positions]
+        for _ in range(3)
+    ]
     return Contest(compiled(attend), inputs, bytes=2 * batch * 8 * filled * size * DTYPE.itemsize)
 
 
-def _case(group: str, spelling: Callable[..., Any], variant: str, shape: tuple[int, ...], quick: bool = True, **options: bool) -> Case:
-    name = f"{variant} {'x'.join(map(str, shape))}" + ", positions given" * options.get("given", False)
+def _case(
+    group: str,
+    spelling: Callable[..., Any],
+    variant: str,
+    shape: tuple[int, ...],
+    quick: bool = True,
+    **options: bool,
+) -> Case:
+    name = f"{variant} {'x'.join(map(str, shape))}" + ", positions given" * options.get(
+        "given", False
+    )
     return Case(group, name, partial(prefill, spelling, variant, shape, **options), quick)
 
 
@@ -197,4 +233,8 @@ def cases() -> Iterator[Case]:
         yield _case("small, training", by_hand, "padded", (8, 12, 64, 64), train=True)
         decoding = [(1, 1, 8192, 64), (2, 4, 5000, 128)]
     for sizes in decoding:
-        yield Case("decoding", "batch {}, {} tokens, cache {}, head {}".format(*sizes), partial(decode, *sizes))
+        yield Case(
+            "decoding",
+            "batch {}, {} tokens, cache {}, head {}".format(*sizes),
+            partial(decode, *sizes),
+        )

@@ -13,7 +13,7 @@ DTYPE = torch.bfloat16 if GPU else torch.float32
 
 
 class Contest(NamedTuple):
-    # Ours have names that start with "tiles". "eager" gives the result that all are checked against.
+    # Our names start with "tiles". "eager" gives the result that all are checked against.
     contenders: dict[str, Callable[..., Any]]
     inputs: Sequence[Sequence[Any]]  # calls rotate through these
     flops: float = 0  # on the visible pairs
@@ -31,12 +31,16 @@ def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=DTYPE, device=DEVICE)
 
 
-def compiled(function: Callable[..., Any], **peers: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def compiled(
+    function: Callable[..., Any], **peers: Callable[..., Any]
+) -> dict[str, Callable[..., Any]]:
     """One source, eager and under each compiler."""
     return {
         "eager": function,
         "tiles": torch.compile(function, backend="tiles", dynamic=False),
         "stock": torch.compile(function, dynamic=False),
-        "stock max-autotune": torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs"),
+        "stock max-autotune": torch.compile(
+            function, dynamic=False, mode="max-autotune-no-cudagraphs"
+        ),
         **peers,
     }

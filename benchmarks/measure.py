@@ -38,13 +38,21 @@ def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
 
 def in_turns(calls: dict[str, Callable[[], Any]], per_call: int) -> dict[str, dict[str, float]]:
     """Microseconds: the median of several rounds, and half their range as a share of it."""
-    repeats = {name: max(1, int(_ROUND_SECONDS / min(seconds(call), seconds(call)))) for name, call in calls.items()}
-    rounds = [{name: seconds(call, repeats[name]) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    repeats = {
+        name: max(1, int(_ROUND_SECONDS / min(seconds(call), seconds(call))))
+        for name, call in calls.items()
+    }
+    rounds = [
+        {name: seconds(call, repeats[name]) for name, call in calls.items()} for _ in range(_ROUNDS)
+    ]
     found = {}
     for name in calls:
         times = [each[name] * 1e6 / per_call for each in rounds]
         median = statistics.median(times)
-        found[name] = {"us": round(median, 2), "spread": round((max(times) - min(times)) / 2 / median, 3)}
+        found[name] = {
+            "us": round(median, 2),
+            "spread": round((max(times) - min(times)) / 2 / median, 3),
+        }
     return found
 
 
@@ -89,14 +97,19 @@ def measure(contest: Contest) -> dict[str, Any]:
             _check(name, function(*contest.inputs[0]), wanted)
             if GPU:
                 peaks[name] = round((torch.cuda.max_memory_allocated() - before) / 2**20)
-    calls = {name: [partial(f, *args) for args in contest.inputs] for name, f in contest.contenders.items()}
+    calls = {
+        name: [partial(f, *args) for args in contest.inputs]
+        for name, f in contest.contenders.items()
+    }
     rotations = {name: lambda each=each: [call() for call in each] for name, each in calls.items()}
     result: dict[str, Any] = {"wall": in_turns(rotations, len(contest.inputs))}
     if GPU:
         replays = {}
         for name, each in calls.items():
-            if name != "eager" or "stock" not in calls or not contest.flops and contest.bytes:
-                with contextlib.suppress(RuntimeError):  # one that waits for the host can't be captured
+            if name != "eager" or "stock" not in calls or (not contest.flops and contest.bytes):
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # one that waits for the host can't be captured
                     replays[name] = capture(each).replay
         result |= {"device": in_turns(replays, len(contest.inputs)), "peak_mb": peaks}
     return result | {"flops": contest.flops, "bytes": contest.bytes}

@@ -28,14 +28,23 @@ def forward(name: str, spelling: str, batch: int, length: int) -> Contest:
     import transformers
 
     kind = getattr(transformers, name)
-    model = kind(kind.config_class(attn_implementation=spelling, **MODELS[name])).to(DEVICE, DTYPE).eval()
+    model = (
+        kind(kind.config_class(attn_implementation=spelling, **MODELS[name]))
+        .to(DEVICE, DTYPE)
+        .eval()
+    )
     args = [randn(batch, 3, 224, 224)]
     if name != "ViTModel":
         lengths = torch.linspace(0.6 * length, length, batch, device=DEVICE)[:, None]
-        args = [torch.randint(999, (batch, length), device=DEVICE), (torch.arange(length, device=DEVICE) < lengths).long()]
+        args = [
+            torch.randint(999, (batch, length), device=DEVICE),
+            (torch.arange(length, device=DEVICE) < lengths).long(),
+        ]
 
     def run(first: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        return (model(first) if mask is None else model(first, attention_mask=mask)).last_hidden_state
+        return (
+            model(first) if mask is None else model(first, attention_mask=mask)
+        ).last_hidden_state
 
     return Contest(compiled(run), [args])
 
@@ -43,7 +52,9 @@ def forward(name: str, spelling: str, batch: int, length: int) -> Contest:
 def cases() -> Iterator[Case]:
     for name in MODELS:
         long = (32 if GPU else 4, 197) if name == "ViTModel" else (8, 2048) if GPU else (2, 1024)
-        runs = [("eager", *long)] + [("sdpa", *long), ("eager", 2, 64)] * (name in ("BertModel", "LlamaModel"))
+        runs = [("eager", *long)] + [("sdpa", *long), ("eager", 2, 64)] * (
+            name in ("BertModel", "LlamaModel")
+        )
         for spelling, batch, length in runs:
             title = f"{name.removesuffix('Model')} ({spelling}), {batch} x {length} tokens"
             yield Case("models", title, partial(forward, name, spelling, batch, length))

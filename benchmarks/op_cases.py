@@ -15,14 +15,29 @@ import torch_tiles
 from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, randn
 from inductor_ext.timing import PAST_L2
 
-LLAMA_8B = {"qkv": (6144, 4096), "out": (4096, 4096), "gate and up": (28672, 4096), "down": (4096, 14336)}
+LLAMA_8B = {
+    "qkv": (6144, 4096),
+    "out": (4096, 4096),
+    "gate and up": (28672, 4096),
+    "down": (4096, 14336),
+}
 
 
-def contest(ours: Callable[..., Any], plain: Callable[..., Any], shapes: list[tuple[int, ...]], **peers: Callable[..., Any]) -> Contest:
+def contest(
+    ours: Callable[..., Any],
+    plain: Callable[..., Any],
+    shapes: list[tuple[int, ...]],
+    **peers: Callable[..., Any],
+) -> Contest:
     size = sum(map(math.prod, shapes)) * DTYPE.itemsize
-    inputs = [[randn(*shape) for shape in shapes] for _ in range(min(16, 1 + PAST_L2 // size) if GPU else 1)]
+    inputs = [
+        [randn(*shape) for shape in shapes]
+        for _ in range(min(16, 1 + PAST_L2 // size) if GPU else 1)
+    ]
     compiled = torch.compile(ours, backend="tiles", dynamic=False)
-    return Contest({"eager": plain, "tiles": compiled, "tiles eager op": ours, **peers}, inputs, bytes=size)
+    return Contest(
+        {"eager": plain, "tiles": compiled, "tiles eager op": ours, **peers}, inputs, bytes=size
+    )
 
 
 def softmax(rows: int, length: int) -> Contest:
@@ -31,17 +46,28 @@ def softmax(rows: int, length: int) -> Contest:
     def plain(scores: Tensor) -> Tensor:
         return (scores * 0.125).masked_fill(~mask, -math.inf).softmax(-1)
 
-    found = contest(lambda x: torch_tiles.softmax(x, scale=0.125, mask=mask), plain, [(rows, length)], stock=torch.compile(plain))
+    found = contest(
+        lambda x: torch_tiles.softmax(x, scale=0.125, mask=mask),
+        plain,
+        [(rows, length)],
+        stock=torch.compile(plain),
+    )
     return found._replace(bytes=2 * found.bytes)
 
 
 def linear(rows: int, outputs: int, inputs: int) -> Contest:
-    return contest(lambda x, w: torch_tiles.plane_vec_matmul(x, w.T), F.linear, [(rows, inputs), (outputs, inputs)])
+    return contest(
+        lambda x, w: torch_tiles.plane_vec_matmul(x, w.T),
+        F.linear,
+        [(rows, inputs), (outputs, inputs)],
+    )
 
 
 def relay(m: int, n: int, k: int) -> Contest:
     peers = {"unsplit": partial(torch_tiles.split_k_relay, splits=1)} if GPU else {}
-    return contest(lambda a, b: torch_tiles.split_k_relay(a, b), torch.mm, [(m, k), (k, n)], **peers)
+    return contest(
+        lambda a, b: torch_tiles.split_k_relay(a, b), torch.mm, [(m, k), (k, n)], **peers
+    )
 
 
 def decode(batch: int, tokens: int, keys: int) -> Contest:
@@ -51,14 +77,22 @@ def decode(batch: int, tokens: int, keys: int) -> Contest:
 
 
 def cases() -> Iterator[Case]:
-    for rows, length in [(400000, 128), (30000, 2000), (2048, 32768), (64, 1000000)] if GPU else [(1000, 1000)]:
+    for rows, length in (
+        [(400000, 128), (30000, 2000), (2048, 32768), (64, 1000000)] if GPU else [(1000, 1000)]
+    ):
         yield Case("softmax", f"{rows} rows of {length}", partial(softmax, rows, length))
     for layer, shape in LLAMA_8B.items() if GPU else [("out", LLAMA_8B["out"])]:
         for rows in (1, 4, 16):
             yield Case("plane_vec_matmul", f"{layer}, {rows} rows", partial(linear, rows, *shape))
-    for sizes in [(32, 32, 50000), (64, 256, 32768), (256, 256, 16384)] if GPU else [(64, 64, 16384)]:
+    for sizes in (
+        [(32, 32, 50000), (64, 256, 32768), (256, 256, 16384)] if GPU else [(64, 64, 16384)]
+    ):
         yield Case("split_k_relay", "x".join(map(str, sizes)), partial(relay, *sizes))
-    for sizes in [(1, 1, 32768), (2, 1, 32768), (2, 8, 32768), (5, 16, 32768)] if GPU else [(1, 1, 2048)]:
-        yield Case("attention op", "batch {}, {} tokens, {} keys".format(*sizes), partial(decode, *sizes))
+    for sizes in (
+        [(1, 1, 32768), (2, 1, 32768), (2, 8, 32768), (5, 16, 32768)] if GPU else [(1, 1, 2048)]
+    ):
+        yield Case(
+            "attention op", "batch {}, {} tokens, {} keys".format(*sizes), partial(decode, *sizes)
+        )
     yield Case("call overhead", "plane_vec_matmul", partial(linear, 1, 64, 64))
     yield Case("call overhead", "attention", partial(decode, 1, 1, 16))

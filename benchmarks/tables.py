@@ -28,14 +28,21 @@ def by_group(run: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
 def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
     clock = "device" if "tiles" in case.get("device", {}) else "wall"
     times = case[clock]
-    row: dict[str, Any] = {"case": case["name"], "ours, µs": f"{times['tiles']['us']:.1f} ±{times['tiles']['spread']:.0%}"}
+    row: dict[str, Any] = {
+        "case": case["name"],
+        "ours, µs": f"{times['tiles']['us']:.1f} ±{times['tiles']['spread']:.0%}",
+    }
     row |= {f"vs {peer}": ratio(case, peer, clock) for peer in _PEERS}
-    fastest = min((peer for peer in _PEERS if peer in times), key=lambda peer: times[peer]["us"], default="")
+    fastest = min(
+        (peer for peer in _PEERS if peer in times), key=lambda peer: times[peer]["us"], default=""
+    )
     row["eager op vs best peer"] = ratio(case, fastest, clock, _OP)
     if clock == "device":
         peer = "stock" if "stock" in case["wall"] else "eager"
         row[f"with host: vs {peer}"] = ratio(case, peer, "wall")
-        row["with host: eager op vs eager"] = ratio(case, "eager", "wall", _OP) if not case["flops"] else None
+        row["with host: eager op vs eager"] = (
+            ratio(case, "eager", "wall", _OP) if not case["flops"] else None
+        )
     if work := next((name for name in ("flops", "bytes") if case[name]), None):
         best = min(times[name]["us"] for name in ("tiles", _OP) if name in times)
         row["of ceiling"] = f"{case[work] / best * 1e6 / ceilings[work]:.0%}"
@@ -51,10 +58,29 @@ def render(run: dict[str, Any]) -> str:
     ]
     for group, cases in by_group(run).items():
         rows = [_row(case, run["ceilings"]) for case in cases]
-        columns = list(dict.fromkeys(key for row in rows for key, value in row.items() if value is not None))
-        numbers = {key: [row[key] for row in rows if isinstance(row.get(key), float)] for key in columns}
+        columns = list(
+            dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
+        )
+        numbers = {
+            key: [row[key] for row in rows if isinstance(row.get(key), float)] for key in columns
+        }
         if len(rows) > 1:
-            rows.append({"case": "geometric mean"} | {key: statistics.geometric_mean(xs) for key, xs in numbers.items() if xs})
-        parts += [f"### {group}", tabulate([[row.get(key) for key in columns] for row in rows], columns, "github", floatfmt=".2f")]
-    parts += [f"FAILED {case['group']}: {case['name']}: {case['error']}" for case in run["cases"] if "error" in case]
+            rows.append(
+                {"case": "geometric mean"}
+                | {key: statistics.geometric_mean(xs) for key, xs in numbers.items() if xs}
+            )
+        parts += [
+            f"### {group}",
+            tabulate(
+                [[row.get(key) for key in columns] for row in rows],
+                columns,
+                "github",
+                floatfmt=".2f",
+            ),
+        ]
+    parts += [
+        f"FAILED {case['group']}: {case['name']}: {case['error']}"
+        for case in run["cases"]
+        if "error" in case
+    ]
     return "\n\n".join(parts)

@@ -39,7 +39,9 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
-def prefill(variant: str, size: int, length: int, train: bool, dtype: torch.dtype = torch.bfloat16) -> list[Callable[[], Any]]:
+def prefill(
+    variant: str, size: int, length: int, train: bool, dtype: torch.dtype = torch.bfloat16
+) -> list[Callable[[], Any]]:
     shape = (max(1, 8192 // length), 16, length, size)
     args = [randn(*shape, dtype=dtype).requires_grad_(train) for _ in range(3)]
     keys, causal = torch.arange(length, device="cuda"), E.K <= E.Q
@@ -82,10 +84,38 @@ def workloads() -> Iterator[Workload]:
     def tiles(shapes: list[tuple[int, ...]], tma: tuple[bool, ...] = (False, True)) -> list[Any]:
         return [attention_tiles.Tiles(*shape, with_tma) for shape in shapes for with_tma in tma]
 
-    forward = [(128, 128, 8, 2), (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 2), (128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2), (64, 128, 4, 2), (64, 128, 4, 3)]  # fmt: skip
-    backward = [(128, 64, 8, 3), (64, 128, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3), (128, 128, 8, 2), (32, 128, 8, 3), (32, 64, 4, 3), (64, 32, 4, 3)]  # fmt: skip
+    forward = [
+        (128, 128, 8, 2),
+        (128, 128, 8, 3),
+        (128, 64, 8, 3),
+        (128, 64, 8, 2),
+        (128, 64, 4, 3),
+        (64, 64, 4, 3),
+        (64, 64, 4, 2),
+        (64, 128, 4, 2),
+        (64, 128, 4, 3),
+    ]
+    backward = [
+        (128, 64, 8, 3),
+        (64, 128, 8, 3),
+        (64, 64, 4, 2),
+        (64, 64, 4, 3),
+        (128, 128, 8, 2),
+        (32, 128, 8, 3),
+        (32, 64, 4, 3),
+        (64, 32, 4, 3),
+    ]
     for size in (64, 128):
-        for variant in ("dense", "causal", "window", "softcap", "padded", "alibi", "relative", "square"):
+        for variant in (
+            "dense",
+            "causal",
+            "window",
+            "softcap",
+            "padded",
+            "alibi",
+            "relative",
+            "square",
+        ):
             for length in {"dense": (4096, 16384), "causal": (1024, 4096)}.get(variant, (4096,)):
                 build = partial(prefill, variant, size, length, False)
                 yield Workload(f"forward {variant} {size} {length}", build, tiles(forward))
@@ -110,21 +140,76 @@ def workloads() -> Iterator[Workload]:
         yield Workload(f"decode {batch} {rows} {length}", build, found)
 
     Tiles, product = matmul_tiles.Tiles, itertools.product
-    units = [Tiles(16, n, k, runs, warps, stages) for (n, k, warps, stages), runs in product([(16, 512, 4, 4), (16, 256, 2, 5), (32, 256, 4, 3), (32, 256, 4, 5), (32, 512, 4, 4), (32, 128, 2, 5), (64, 128, 4, 4), (64, 256, 4, 4), (128, 128, 4, 4), (128, 64, 4, 5)], (1, 2, 4, 8))]  # fmt: skip
-    along = [Tiles(1, n, k, 1, warps, 1) for n, k, warps in product((1, 2, 4, 8), (512, 1024, 2048, 4096), (4, 8)) if n * k <= 16384]  # fmt: skip
-    across = [Tiles(1, n, k, runs, 4, 1) for (n, k), runs in product([(32, 256), (64, 128), (128, 64)], (1, 4, 8, 16))]  # fmt: skip
-    for rows, (n, k) in product((1, 16), [(1024, 4096), (4096, 4096), (14336, 4096), (28672, 4096), (4096, 14336)]):
-        yield Workload(f"linear {rows} {n} {k}", partial(rotating, linear, (rows, k), (n, k)), units + along * (rows == 1))
+    units = [
+        Tiles(16, n, k, runs, warps, stages)
+        for (n, k, warps, stages), runs in product(
+            [
+                (16, 512, 4, 4),
+                (16, 256, 2, 5),
+                (32, 256, 4, 3),
+                (32, 256, 4, 5),
+                (32, 512, 4, 4),
+                (32, 128, 2, 5),
+                (64, 128, 4, 4),
+                (64, 256, 4, 4),
+                (128, 128, 4, 4),
+                (128, 64, 4, 5),
+            ],
+            (1, 2, 4, 8),
+        )
+    ]
+    along = [
+        Tiles(1, n, k, 1, warps, 1)
+        for n, k, warps in product((1, 2, 4, 8), (512, 1024, 2048, 4096), (4, 8))
+        if n * k <= 16384
+    ]
+    across = [
+        Tiles(1, n, k, runs, 4, 1)
+        for (n, k), runs in product([(32, 256), (64, 128), (128, 64)], (1, 4, 8, 16))
+    ]
+    for rows, (n, k) in product(
+        (1, 16), [(1024, 4096), (4096, 4096), (14336, 4096), (28672, 4096), (4096, 14336)]
+    ):
+        yield Workload(
+            f"linear {rows} {n} {k}",
+            partial(rotating, linear, (rows, k), (n, k)),
+            units + along * (rows == 1),
+        )
         build = partial(rotating, torch_tiles.plane_vec_matmul, (rows, k), (k, n))
         if n in (4096, 14336):
             yield Workload(f"matmul {rows} {n} {k}", build, units[8:] + across * (rows == 1))
-    for m, n, k in [(16, 256, 32768), (64, 64, 16384), (64, 64, 131072), (128, 128, 32768), (256, 256, 16384), (256, 256, 65536)]:
+    for m, n, k in [
+        (16, 256, 32768),
+        (64, 64, 16384),
+        (64, 64, 131072),
+        (128, 128, 32768),
+        (256, 256, 16384),
+        (256, 256, 65536),
+    ]:
         found = [
             Tiles(rows, columns, depth, programs * rows * columns // (m * n), 4, 4)
-            for (rows, columns, depth), programs in product([(16, 16, 256), (16, 32, 256), (16, 64, 128), (32, 32, 256), (32, 64, 128), (64, 32, 128), (64, 64, 128), (64, 64, 64), (64, 128, 64), (128, 128, 64)], (64, 128, 256))
+            for (rows, columns, depth), programs in product(
+                [
+                    (16, 16, 256),
+                    (16, 32, 256),
+                    (16, 64, 128),
+                    (32, 32, 256),
+                    (32, 64, 128),
+                    (64, 32, 128),
+                    (64, 64, 128),
+                    (64, 64, 64),
+                    (64, 128, 64),
+                    (128, 128, 64),
+                ],
+                (64, 128, 256),
+            )
             if rows <= m and columns <= n and 0 < programs * rows * columns // (m * n) <= 128
         ]
-        yield Workload(f"relay {m} {n} {k}", partial(rotating, torch_tiles.split_k_relay, (m, k), (k, n)), found)
+        yield Workload(
+            f"relay {m} {n} {k}",
+            partial(rotating, torch_tiles.split_k_relay, (m, k), (k, n)),
+            found,
+        )
 
 
 @contextlib.contextmanager
@@ -153,7 +238,9 @@ def microseconds(calls: list[Callable[[], Any]]) -> dict[str, float]:
 
     def record(kernel: eager.Kernel, tensors: list[torch.Tensor]) -> None:
         launch(kernel, tensors)
-        launches.setdefault(kernel.launch.body.fn.__name__, []).append(partial(eager.launch, [kernel], tensors))
+        launches.setdefault(kernel.launch.body.fn.__name__, []).append(
+            partial(eager.launch, [kernel], tensors)
+        )
 
     with mock.patch.object(eager.Kernel, "__call__", record):
         for call in calls:
@@ -164,9 +251,13 @@ def microseconds(calls: list[Callable[[], Any]]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run workloads whose name contains one of these")
-    parser.add_argument("--output", type=Path, default=Path(os.devnull), help="every timing, as JSON lines")
+    parser.add_argument(
+        "--output", type=Path, default=Path(os.devnull), help="every timing, as JSON lines"
+    )
     options = parser.parse_args()
-    chosen = [w for w in workloads() if not options.only or any(part in w.name for part in options.only)]
+    chosen = [
+        w for w in workloads() if not options.only or any(part in w.name for part in options.only)
+    ]
     with multiprocessing.get_context("spawn").Pool() as pool:
         usable = iter(pool.map(warm, [(w, c) for w in chosen for c in w.candidates], 1))
     with options.output.open("w", buffering=1) as output:

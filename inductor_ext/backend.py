@@ -16,7 +16,10 @@ from inductor_ext.rewrite.graph import rewrite_graph
 
 
 def compile_and_report(
-    graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, options: dict[str, Any] | None
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None,
+    options: dict[str, Any] | None,
 ) -> tuple[Callable[..., Any], list[SiteReport]]:
     compat.warn_if_unsupported()
     ours, inductor = split_options(options)

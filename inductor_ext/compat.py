@@ -24,7 +24,7 @@ def warn_if_unsupported() -> None:
 
 
 def inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """Inductor's configuration for a mode and options, checked as `backend="inductor"` checks them."""
+    """Inductor's configuration for a mode and options, checked as its own backend does."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 

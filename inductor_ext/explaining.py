@@ -49,16 +49,29 @@ def explain(
     return run
 
 
-def _reporting(graph: GraphModule, compiled: Callable[..., Any], found: list[SiteReport], sites: list[SiteReport]) -> Callable[..., Any]:
+def _reporting(
+    graph: GraphModule,
+    compiled: Callable[..., Any],
+    found: list[SiteReport],
+    sites: list[SiteReport],
+) -> Callable[..., Any]:
     """Report a graph's sites when it first runs: Dynamo may compile a graph and then discard it."""
 
     def call(*args: Any) -> Any:
         if found:
-            inputs = [x.detach().clone() if isinstance(x, Tensor) and not isinstance(x, torch.nn.Parameter) else x for x in args]
+            inputs = [
+                x.detach().clone()
+                if isinstance(x, Tensor) and not isinstance(x, torch.nn.Parameter)
+                else x
+                for x in args
+            ]
             replay = functools.cache(functools.partial(_replay, graph, inputs))
             for i, site in enumerate(found):
                 if site.fusion and site.fusion.text:
-                    earlier = sum(s.fusion is not None and s.fusion.text == site.fusion.text for s in found[:i])
+                    earlier = sum(
+                        s.fusion is not None and s.fusion.text == site.fusion.text
+                        for s in found[:i]
+                    )
                     site.captures = lambda text=site.fusion.text, n=earlier: replay()[text][n]  # type: ignore[misc]
             sites.extend(found)
             found.clear()
@@ -72,10 +85,16 @@ def _replay(graph: GraphModule, inputs: list[Any]) -> dict[str, list[Sequence[Te
     seen: dict[str, list[Sequence[Tensor]]] = {}
 
     class Watcher(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             if op is torch.ops.tiles.scored_attention.default:
                 seen.setdefault(args[3], []).append([t.clone() for t in args[4]])
-            if isinstance(op, torch._ops.HigherOrderOperator) and args and isinstance(args[0], GraphModule):
+            if (
+                isinstance(op, torch._ops.HigherOrderOperator)
+                and args
+                and isinstance(args[0], GraphModule)
+            ):
                 with self:  # a checkpointed region
                     return args[0](*args[1:])
             return op(*args, **(kwargs or {}))

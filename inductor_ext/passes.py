@@ -69,7 +69,9 @@ class Unshield(_Chained):
 
 def with_our_passes(patches: dict[str, Any]) -> dict[str, Any]:
     chains = {"joint_custom_pre_pass": Shield, "joint_custom_post_pass": Unshield}
-    return patches | {name: chain(patches.get(name, getattr(config, name))) for name, chain in chains.items()}
+    return patches | {
+        name: chain(patches.get(name, getattr(config, name))) for name, chain in chains.items()
+    }
 
 
 def compiling_with_our_backend() -> bool:

@@ -44,7 +44,11 @@ class Fusion(NamedTuple):
 def source_of(node: Node) -> str:
     """The innermost frame outside PyTorch, as file:line."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    users = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
+    users = [
+        frame
+        for frame in frames
+        if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)
+    ]
     return ":".join((users or frames or [("unknown",)])[-1])
 
 
@@ -79,25 +83,34 @@ class SiteReport:
         if not self.fusion or not (program := self.fusion.program):
             return None
         weight = [f"weights * {self.fusion.describe(program.weight)}"] if program.weight else []
-        return ", ".join([self.fusion.describe(masking_of(program.score).inner), *weight, *self.fusion.extras])
+        return ", ".join(
+            [self.fusion.describe(masking_of(program.score).inner), *weight, *self.fusion.extras]
+        )
 
     def tile_states(self) -> Tensor:
-        """0 (skipped), 1 (partial) or 2 (full) for each 64 x 64 tile: [batch, heads, rows, keys]."""
+        """0 (skipped), 1 (partial) or 2 (full) by 64 x 64 tile: [batch, heads, rows, keys]."""
         if not self.fusion or not self.fusion.program:
             raise ValueError(f"only fused attention has a tile map; this is {self}")
         score = self.fusion.program.score
         captures = [t.cpu() for t in self.captures()] if state_of(score).has_loads else []
         sizes = [hint(n) for n in self.fusion.sizes]
-        return tile_states(score, Box.whole(self.fusion.shape, captures, sizes, torch.device("cpu")))
+        return tile_states(
+            score, Box.whole(self.fusion.shape, captures, sizes, torch.device("cpu"))
+        )
 
     def tile_map(self, batch: int = 0, head: int = 0) -> str:
         """A picture of one matrix's tiles, and the share of all tiles that is skipped."""
         states = self.tile_states()
         grid = states[batch % states.shape[0], head % states.shape[1]].numpy()
         factor = -(-max(grid.shape) // _WIDEST_MAP)
-        rows = ["".join(_GLYPHS[state] for state in row) for row in coarsen(coarsen(grid, 0, factor), 1, factor)]
+        rows = [
+            "".join(_GLYPHS[state] for state in row)
+            for row in coarsen(coarsen(grid, 0, factor), 1, factor)
+        ]
         share, side = (states == SKIPPED).float().mean().item(), TILE * factor
-        return "\n".join([*rows, f"{share:.0%} skipped ({side} x {side} a cell: · skipped, ▒ partial, █ full)"])
+        return "\n".join(
+            [*rows, f"{share:.0%} skipped ({side} x {side} a cell: · skipped, ▒ partial, █ full)"]
+        )
 
 
 @dataclasses.dataclass(repr=False)
@@ -109,7 +122,13 @@ class Report:
         counts: dict[tuple[str, ...], int] = {}
         for site in self.sites:
             outcome = site.kernel or f"not fused: {site.reason}"
-            row = (site.kind, os.path.basename(site.source), outcome, site.mask or "", site.score or "")
+            row = (
+                site.kind,
+                os.path.basename(site.source),
+                outcome,
+                site.mask or "",
+                site.score or "",
+            )
             counts[row] = counts.get(row, 0) + 1
         rows = [(count, *row) for row, count in counts.items()]
         headers = ("sites", "kind", "source", "kernel", "visible where", "score")
@@ -126,4 +145,6 @@ class Report:
         return f"{self._table('html')}<p>{self._summary()}</p>"
 
     def to_json(self) -> str:
-        return json.dumps({"sites": [{name: getattr(site, name) for name in _FIELDS} for site in self.sites]})
+        return json.dumps(
+            {"sites": [{name: getattr(site, name) for name in _FIELDS} for site in self.sites]}
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,4 +35,8 @@ def device_microseconds(calls: Sequence[Callable[[], Any]], replays: int = 5) ->
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:])) * 1e3 / len(calls)
+    return (
+        statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+        * 1e3
+        / len(calls)
+    )

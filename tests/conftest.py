@@ -41,6 +41,8 @@ def fresh_state():
 def no_fault_in_the_recogniser(caplog):
     """A fault only leaves a site unfused, so it would pass unseen."""
     yield
-    faults = [r for r in caplog.get_records("call") if r.name.startswith("inductor_ext") and r.exc_info]
+    faults = [
+        r for r in caplog.get_records("call") if r.name.startswith("inductor_ext") and r.exc_info
+    ]
     if faults:
         raise faults[0].exc_info[1]

@@ -23,7 +23,14 @@ def causal(q, k, v, dropout=0.0):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("options, message", [({"tiles.kernel": "auto"}, "unknown option 'tiles.kernel'"), ({"tiles.kernels": "fast"}, "must be one of"), ({"no_such": 1}, "no_such")])
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"tiles.kernel": "auto"}, "unknown option 'tiles.kernel'"),
+        ({"tiles.kernels": "fast"}, "must be one of"),
+        ({"no_such": 1}, "no_such"),
+    ],
+)
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(causal, backend="tiles", options=options)(*qkv(4, 4))
@@ -31,7 +38,11 @@ def test_bad_options(options, message):
 
 def test_a_users_pass_still_runs_and_the_configuration_is_left_as_it_was():
     before, graphs, args = config.get_config_copy(), [], qkv(9, 9)
-    compiled = torch.compile(causal, backend="tiles", options={"joint_custom_pre_pass": lambda graph: graphs.append(str(graph)), **OPTIONS})
+    compiled = torch.compile(
+        causal,
+        backend="tiles",
+        options={"joint_custom_pre_pass": lambda graph: graphs.append(str(graph)), **OPTIONS},
+    )
     assert_same(compiled(*args), causal(*args))
     assert "scored_attention" in graphs[0] and config.get_config_copy() == before
 
@@ -47,13 +58,16 @@ def test_reports_with_warm_caches_and_as_json():
 
 
 def test_dropout_is_replayed_under_checkpointing_and_differs_between_layers():
-    """With the identity for values, the output shows the weights that the gradient must have used."""
+    """With the identity for values, the output shows the weights that the gradient must use."""
 
     def layers(q, k, v):
         return [checkpoint(causal, q, k, v, 0.3, use_reentrant=False) for _ in range(2)]
 
     q, k, _ = qkv(64, 64, 16)
-    v, upstream = torch.eye(64, device=DEVICE).repeat(2, 2, 1, 1).requires_grad_(), randn(2, 2, 64, 64)
+    v, upstream = (
+        torch.eye(64, device=DEVICE).repeat(2, 2, 1, 1).requires_grad_(),
+        randn(2, 2, 64, 64),
+    )
     compiled = torch.compile(layers, backend="tiles", options=OPTIONS)
     first, second = compiled(q, k, v)
     assert_same(torch.autograd.grad(first + second, v, upstream), [(first + second).mT @ upstream])
@@ -96,14 +110,20 @@ assert not torch.cuda.is_initialized() or torch.cuda.is_available()
 def test_cuda_graphs_with_a_relay_a_tile_map_and_dropout():
     def f(q, k, v, keep, weight):
         decoded = torch_tiles.attention(q[:, :, :1], k, v, keep)
-        return torch_tiles.split_k_relay(decoded.flatten(1), weight, splits=2), causal(q, k, v), causal(q, k, v, 0.5)
+        return (
+            torch_tiles.split_k_relay(decoded.flatten(1), weight, splits=2),
+            causal(q, k, v),
+            causal(q, k, v, 0.5),
+        )
 
     for backend in ("tiles", "inductor"):
         compiled, dropped = torch.compile(f, backend=backend, mode="reduce-overhead"), []
         for _ in range(4):
             args = [*qkv(70, 2000, 128, grad=True), coin(2000), randn(256, 40)]
             torch.compiler.cudagraph_mark_step_begin()
-            found = [x.clone() for x in observe(lambda *xs, compiled=compiled: compiled(*xs)[:2], args)]
+            found = [
+                x.clone() for x in observe(lambda *xs, compiled=compiled: compiled(*xs)[:2], args)
+            ]
             assert_same(found, observe(lambda *xs: f(*xs)[:2], args))
             dropped.append(compiled(*(x.detach().fill_(1) for x in args))[2].clone())
         assert not torch.equal(dropped[2], dropped[3])
@@ -129,7 +149,10 @@ def test_a_fill_survives_fused_multiply_add(fill):
     def f(q, k, v, keep):
         return (q @ k.mT / 8).masked_fill(~keep, fill).softmax(-1) @ v
 
-    args = [*qkv(300, 300, 64, dtype=torch.bfloat16, grad=True), arange(300)[:, None] > arange(300) + 100]
+    args = [
+        *qkv(300, 300, 64, dtype=torch.bfloat16, grad=True),
+        arange(300)[:, None] > arange(300) + 100,
+    ]
     assert_same(observe(torch.compile(f, backend="tiles", options=OPTIONS), args), observe(f, args))
 
 
@@ -138,7 +161,9 @@ def test_many_batches_and_offsets_past_32_bits():
     def f(q, k, v):
         return (q @ k.mT / 4).softmax(-1) @ v
 
-    spread = torch.empty_strided((3, 1, 10, 16), (2**30, 160, 16, 1), dtype=torch.half, device=DEVICE).normal_()
+    spread = torch.empty_strided(
+        (3, 1, 10, 16), (2**30, 160, 16, 1), dtype=torch.half, device=DEVICE
+    ).normal_()
     q, _, v = qkv(6, 10, 16, (3, 1), dtype=torch.half, grad=True)
     for args in (qkv(2, 3, 16, (65540, 1), grad=True), [q, spread, v]):
         wanted = observe(f, args)

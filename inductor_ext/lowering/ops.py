@@ -22,12 +22,20 @@ _SHARED_COUNTERS = 4096
 _counters: weakref.WeakKeyDictionary[Any, dict[torch.device, Any]] = weakref.WeakKeyDictionary()
 _ops = torch.ops.tiles
 # Their tiles are as long as a row, so a kernel serves one length; the eager op picks it.
-_STATIC_ONLY = (_ops.scored_softmax.default, _ops.scored_softmax_step.default, _ops.divide_rows.default)
+_STATIC_ONLY = (
+    _ops.scored_softmax.default,
+    _ops.scored_softmax_step.default,
+    _ops.divide_rows.default,
+)
 
 
 def _as_int(expr: Any) -> Any:
     expr = V.graph.sizevars.simplify(sympy.sympify(expr))
-    return int(expr) if expr.is_number else V.graph.sizevars.shape_env.create_symintnode(expr, hint=None)
+    return (
+        int(expr)
+        if expr.is_number
+        else V.graph.sizevars.shape_env.create_symintnode(expr, hint=None)
+    )
 
 
 def _describe(arg: Any, nodes: list[Any]) -> Any:
@@ -40,7 +48,9 @@ def _describe(arg: Any, nodes: list[Any]) -> Any:
             node = ir.ExternKernel.copy_input(node)
         ir.as_storage_and_layout(node, freeze=True)
         nodes.append(node)
-        sizes, strides = (tuple(map(_as_int, part)) for part in (node.get_size(), node.get_stride()))
+        sizes, strides = (
+            tuple(map(_as_int, part)) for part in (node.get_size(), node.get_stride())
+        )
         return Operand(len(nodes) - 1, sizes, strides, node.get_dtype(), not ir.is_unaligned(node))
     return _as_int(arg) if isinstance(arg, sympy.Expr) else arg
 
@@ -51,7 +61,9 @@ def _allocate(buffer: Buffer, device: torch.device) -> Any:
     operand, content = buffer
     layout = layout_of(operand, device)
     if content == "empty":
-        return lowering.empty_strided(layout.size, layout.stride, dtype=operand.dtype, device=device)
+        return lowering.empty_strided(
+            layout.size, layout.stride, dtype=operand.dtype, device=device
+        )
     shared = content == "counters" and known(operand.sizes[0] <= _SHARED_COUNTERS)
     by_device = _counters.setdefault(V.graph, {}) if shared else {}
     if device not in by_device:
@@ -66,7 +78,10 @@ def _lower(op: Any, fallback: Any, *args: Any) -> Any:
     examples = torch.fx.map_arg(node.args, lambda n: n.meta["val"])
     target = compiling_with_our_backend() and implementation.target(*examples)
     tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
-    if not target or (op in _STATIC_ONLY and not all(isinstance(n, int) for t in tensors for n in (*t.shape, *t.stride()))):
+    if not target or (
+        op in _STATIC_ONLY
+        and not all(isinstance(n, int) for t in tensors for n in (*t.shape, *t.stride()))
+    ):
         return fallback(*args)
     from inductor_ext.lowering.template import render  # needs Triton
 

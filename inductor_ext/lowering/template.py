@@ -47,7 +47,9 @@ def render(launch: Launch, nodes: Mapping[int, Any], device: torch.device) -> An
     def leaf(arg: Any) -> str:
         if isinstance(arg, Operand):
             return f"t{slots.index(arg.slot)}"
-        return repr(arg) if isinstance(arg, float) else texpr(V.kernel.rename_indexing(as_sympy(arg)))
+        return (
+            repr(arg) if isinstance(arg, float) else texpr(V.kernel.rename_indexing(as_sympy(arg)))
+        )
 
     template = copy.copy(_TEMPLATE)
     template.template = _TEMPLATE.template.environment.from_string(

@@ -47,12 +47,27 @@ class _Tail(NamedTuple):
 def _find_tail(reader: Reader, softmax: Softmax) -> _Tail:
     value, before = softmax.probs, []
     while True:
-        uses = [use for use in reader.uses(value) if use not in softmax.steps or use.inputs != [value] or _leads_on(reader, use, softmax)]  # type: ignore[union-attr]
+        uses = [
+            use
+            for use in reader.uses(value)
+            if use not in softmax.steps or use.inputs != [value] or _leads_on(reader, use, softmax)
+        ]  # type: ignore[union-attr]
         if len(uses) != 1:
-            other = next((u for u in uses if not isinstance(u, Step) or u.node.op == "output"), uses[-1] if uses else None)
-            raise Declined(f"the probabilities {_describe(other)} as well" if other else "the probabilities are not used")
+            other = next(
+                (u for u in uses if not isinstance(u, Step) or u.node.op == "output"),
+                uses[-1] if uses else None,
+            )
+            raise Declined(
+                f"the probabilities {_describe(other)} as well"
+                if other
+                else "the probabilities are not used"
+            )
         (step,) = uses
-        if not isinstance(step, Step) or step.inputs.count(value) != 1 or reader.source(value, step.node) is None:
+        if (
+            not isinstance(step, Step)
+            or step.inputs.count(value) != 1
+            or reader.source(value, step.node) is None
+        ):
             raise Declined(f"the probabilities {_describe(step)}, which we can't fuse")
         if step.name in _PRODUCTS[:2]:
             break
@@ -72,14 +87,21 @@ def _find_tail(reader: Reader, softmax: Softmax) -> _Tail:
 
 
 def _zeroes(step: Step) -> bool:
-    return step.name == "masked_fill" and isinstance(step.args["value"], int | float) and step.args["value"] == 0
+    return (
+        step.name == "masked_fill"
+        and isinstance(step.args["value"], int | float)
+        and step.args["value"] == 0
+    )
 
 
 def _leads_on(reader: Reader, step: Step, softmax: Softmax) -> bool:
     """Whether a step of the softmax also passes the probabilities on, as a copy may."""
     if not axes.is_copy(step) and step.name != "_to_copy":
         return False
-    return any(use not in softmax.steps or _leads_on(reader, use, softmax) for use in reader.uses(step.output))  # type: ignore[arg-type]
+    return any(
+        use not in softmax.steps or _leads_on(reader, use, softmax)
+        for use in reader.uses(step.output)
+    )  # type: ignore[arg-type]
 
 
 def _upstream(reader: Reader, softmax: Softmax, training: bool) -> list[Step]:
@@ -88,7 +110,12 @@ def _upstream(reader: Reader, softmax: Softmax, training: bool) -> list[Step]:
 
     def visit(value: Value, by: Node, depth: int) -> None:
         step = reader.source(value, by)
-        if step is None or step in found or depth > _LONGEST_CHAIN or (training and cuts_gradient(value)):
+        if (
+            step is None
+            or step in found
+            or depth > _LONGEST_CHAIN
+            or (training and cuts_gradient(value))
+        ):
             return
         if axes.is_view(step) or pointwise.is_pointwise(step):
             for operand in step.inputs:
@@ -151,8 +178,12 @@ def _find_head(reader: Reader, softmax: Softmax, training: bool) -> _Head:
     """Of several products, the first that can be the query-key one; the others are captured."""
     steps = _upstream(reader, softmax, training)
     products = [step for step in steps if step.name in _PRODUCTS]
-    objection = Declined("the scores don't come from a matrix product through pointwise ops and views alone")
-    for i, product in enumerate(sorted(products, key=lambda step: (step.name == "mm", reader.writes.position[step.node]))):
+    objection = Declined(
+        "the scores don't come from a matrix product through pointwise ops and views alone"
+    )
+    for i, product in enumerate(
+        sorted(products, key=lambda step: (step.name == "mm", reader.writes.position[step.node]))
+    ):
         try:
             head = _lay_out(reader, product, steps, softmax)
             inside = {product, *head.chain, *softmax.steps}
@@ -201,18 +232,32 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
         raise Declined("the second product does not sum over the softmax's axis")
     values = _factors(tail.product)[1 - tail.side]
     value_features = axes.fresh(int(values.shape[-2 if tail.side else -1]))
-    value_layout = [*lead, value_features, key_dim] if tail.side else [*lead, key_dim, value_features]
-    out_layout: Any = [*lead, value_features, inner] if tail.side else [*lead, outer, value_features]
+    value_layout = (
+        [*lead, value_features, key_dim] if tail.side else [*lead, key_dim, value_features]
+    )
+    out_layout: Any = (
+        [*lead, value_features, inner] if tail.side else [*lead, outer, value_features]
+    )
     for step in tail.after:
         out_layout = out_layout and axes.forward(step, out_layout)
     if out_layout is None:
         raise Declined("the result's axes are mixed")
 
-    key, query = (trace(_factors(head.product)[i], sides[i], head.product.node, True) for i in (head.side, 1 - head.side))
+    key, query = (
+        trace(_factors(head.product)[i], sides[i], head.product.node, True)
+        for i in (head.side, 1 - head.side)
+    )
     value = trace(values, value_layout, tail.product.node, False)
     # A product may hold heads among its rows; the queries are the softmax's innermost of them.
     innermost = axes.leaves(free)[-1:]
-    home = next((axes.leaves(dim) for dim in scores_layout if innermost and innermost[0] in axes.leaves(dim)), ())
+    home = next(
+        (
+            axes.leaves(dim)
+            for dim in scores_layout
+            if innermost and innermost[0] in axes.leaves(dim)
+        ),
+        (),
+    )
     query_dim = tuple(axis for axis in axes.leaves(free) if axis in home)
 
     follower = Follower(reader, captures, query_dim, key_dim, training)
@@ -227,8 +272,17 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
     if softmax.total is not None:
         result = _divided(reader, result, out_layout, scores_layout, softmax)
 
-    extra = tuple(axis for axis in axes.leaves(*tail_layouts[-1]) if axis not in axes.leaves(*scores_layout))
-    frame = choose_frame([*scores_layout, extra] if extra else scores_layout, query_dim, key_dim, (features, value_features), key, value)
+    extra = tuple(
+        axis for axis in axes.leaves(*tail_layouts[-1]) if axis not in axes.leaves(*scores_layout)
+    )
+    frame = choose_frame(
+        [*scores_layout, extra] if extra else scores_layout,
+        query_dim,
+        key_dim,
+        (features, value_features),
+        key,
+        value,
+    )
     assigned: Callable[[Any], Any] = lambda e: e and assign_axes(e, frame, captures)  # noqa: E731
     score, weight, sinks, zeroed = map(assigned, (score, weight, sinks, zeroed))
     nan_rows = softmax.nan_rows and zeroed is E.FALSE
@@ -236,7 +290,21 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
     # the same mask made it.
     if zeroed is not E.FALSE and masking_of(score).visible not in (~zeroed, E.TRUE):
         raise Declined("the probabilities are zeroed under another mask than the scores")
-    return Site(anchor, result.node, out_layout, frame, query, key, value, dtype, score, weight, sinks, dropout, nan_rows)
+    return Site(
+        anchor,
+        result.node,
+        out_layout,
+        frame,
+        query,
+        key,
+        value,
+        dtype,
+        score,
+        weight,
+        sinks,
+        dropout,
+        nan_rows,
+    )
 
 
 def kernel_dtype(*operands: Operand) -> torch.dtype:
@@ -260,7 +328,10 @@ def _lay_out_tail(tail: _Tail, layout: Layout) -> list[Layout]:
 def _score(head: _Head, follower: Follower, softmax: Softmax, product: Expr) -> Expr:
     step, layout = head.product, head.layouts[head.product.output]
     if step.name == "baddbmm":
-        alpha, beta = (E.cast(follower.captures.number(step.args[name]), product.dtype) for name in ("alpha", "beta"))
+        alpha, beta = (
+            E.cast(follower.captures.number(step.args[name]), product.dtype)
+            for name in ("alpha", "beta")
+        )
         product = product * alpha
         if not (beta.is_const and beta.value == 0):
             added = E.cast(follower.operand(step.first, layout, step.node), product.dtype)
@@ -272,11 +343,15 @@ def _score(head: _Head, follower: Follower, softmax: Softmax, product: Expr) -> 
             known = found.get(x) if isinstance(x, Value) else None
             return known or follower.operand(x, head.layouts[step.output], step.node)
 
-        found[step.output] = found[step.first] if axes.is_view(step) else pointwise.translate(step, operand)
+        found[step.output] = (
+            found[step.first] if axes.is_view(step) else pointwise.translate(step, operand)
+        )
     return found[softmax.logits]
 
 
-def _weight(tail: _Tail, layouts: list[Layout], follower: Follower, dtype: torch.dtype) -> tuple[Expr | None, float, Expr]:
+def _weight(
+    tail: _Tail, layouts: list[Layout], follower: Follower, dtype: torch.dtype
+) -> tuple[Expr | None, float, Expr]:
     """What multiplies the probabilities, the rate of dropout, and where they are zeroed."""
     weight, kept, zeroed = E.const(1.0, dtype), 1.0, E.FALSE
     for (step, probs), layout in zip(tail.before, layouts[1:]):
@@ -293,13 +368,21 @@ def _weight(tail: _Tail, layouts: list[Layout], follower: Follower, dtype: torch
     return None if weight.is_const and weight.value == 1 else weight, round(1 - kept, 12), zeroed
 
 
-def _divided(reader: Reader, product: Value, layout: Layout, scores: Layout, softmax: Softmax) -> Value:
+def _divided(
+    reader: Reader, product: Value, layout: Layout, scores: Layout, softmax: Softmax
+) -> Value:
     """The division by the rows' sums that completes a softmax after the second product."""
     assert softmax.total is not None
     uses, (*others, division) = reader.uses(product), [*reader.uses(softmax.total)]
     rows: list[Dim] = [axes.leaves(dim) for i, dim in enumerate(scores) if i != softmax.dim]
     aligned = rows == [axes.leaves(dim) for i, dim in enumerate(layout) if i != softmax.dim]
-    if others or uses != [division] or not isinstance(division, Step) or division.first is not product or not aligned:
+    if (
+        others
+        or uses != [division]
+        or not isinstance(division, Step)
+        or division.first is not product
+        or not aligned
+    ):
         raise Declined("the exponentials are not divided by their sum alone")
     if reader.source(product, division.node) is None:
         raise Declined("the unnormalised result is written in place")

@@ -109,7 +109,10 @@ def broadcast_to(layout: Layout, shape: Sequence[int]) -> Layout:
 
 def broadcast_from(layout: Layout, shape: Sequence[int]) -> Layout:
     """The layout of an operand of this shape."""
-    return [() if equal(size, 1) else dim for dim, size in zip(layout[len(layout) - len(shape) :], shape)]
+    return [
+        () if equal(size, 1) else dim
+        for dim, size in zip(layout[len(layout) - len(shape) :], shape)
+    ]
 
 
 def forward(step: Step, layout: Layout) -> Layout | None:
@@ -129,7 +132,10 @@ def backward(step: Step, layout: Layout) -> Layout | None:
     if step.name in RESHAPES:
         return regroup(layout, shape)
     if step.name == "repeat":
-        splits = [regroup([dim], [size_of(dim) // n, n]) for dim, n in zip(layout[len(layout) - len(shape) :], shape)]
+        splits = [
+            regroup([dim], [size_of(dim) // n, n])
+            for dim, n in zip(layout[len(layout) - len(shape) :], shape)
+        ]
         return [split[1] for split in splits if split] if all(splits) else None
     return broadcast_from(layout, shape)
 

@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 PRODUCT_NAMES = {"matmul", "bmm", "mm", "baddbmm", "einsum"}
 _HIGHER_DERIVATIVES = {"_enter_dual_level", "_jvp_increment_nesting", "grad"}
-_UNREADABLE = "its tensors are subclasses, have data-dependent sizes, or are inside a torch.func transform"
+_UNREADABLE = (
+    "its tensors are subclasses, have data-dependent sizes, or are inside a torch.func transform"
+)
 
 
 class Unfused(NamedTuple):

@@ -19,7 +19,13 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import DTYPE_NAMES, MAX_DEPTH
 
 _FARTHEST = 120  # steps
-_FILLED = {"ones": 1, "zeros": 0, "zero": 0, "full": "fill_value", "scalar_tensor": "s"}
+_FILLED: dict[str, Any] = {
+    "ones": 1,
+    "zeros": 0,
+    "zero": 0,
+    "full": "fill_value",
+    "scalar_tensor": "s",
+}
 _SUBSETS = {"slice", "select", "flip", "split", "split_with_sizes", "unbind", "repeat"}
 
 
@@ -35,7 +41,9 @@ def cuts_gradient(value: Value) -> bool:
 class Follower:
     """Gives the element of a tensor at a position, as an expression."""
 
-    def __init__(self, reader: Reader, captures: Captures, query: Dim, key: Dim, training: bool) -> None:
+    def __init__(
+        self, reader: Reader, captures: Captures, query: Dim, key: Dim, training: bool
+    ) -> None:
         self.reader, self.captures, self.training = reader, captures, training
         self.query, self.key = query, key
         self._done: dict[Any, Expr] = {}
@@ -51,7 +59,11 @@ class Follower:
         """Widened, if it is 16-bit."""
         if value.dtype not in DTYPE_NAMES:
             raise Unsupported(f"a tensor of {value.dtype}")
-        key = (value, tuple(layout), value.is_result and self.reader.writes.before(value.node, reader))
+        key = (
+            value,
+            tuple(layout),
+            value.is_result and self.reader.writes.before(value.node, reader),
+        )
         if key not in self._done:
             self._depth += 1
             try:
@@ -99,16 +111,28 @@ class Follower:
             return E.const(value.fake.item(), E.wide(value.dtype))
 
     def _is_square(self, layout: Layout) -> bool:
-        used = {leaf for dim in layout for e in E.walk(self._position(dim)) if e.op == "axes" for leaf in axes.leaves(e.value)}
+        used = {
+            leaf
+            for dim in layout
+            for e in E.walk(self._position(dim))
+            if e.op == "axes"
+            for leaf in axes.leaves(e.value)
+        }
         # With one query, as in decoding, predicates over the keys are still worth recovering.
-        return all(not used.isdisjoint(axes.leaves(dim)) for dim in (self.query, self.key) if dim) and bool(used)
+        return all(
+            not used.isdisjoint(axes.leaves(dim)) for dim in (self.query, self.key) if dim
+        ) and bool(used)
 
     def _position(self, dim: Dim) -> Expr:
         position = E.ZERO
         for computed, group in itertools.groupby(dim, lambda axis: axis.position is not None):
             for run in [(axis,) for axis in group] if computed else [tuple(group)]:
                 offset = run[0].position or axes.placeholder(run)
-                position = offset if position is E.ZERO else position * self._int(axes.size_of(run)) + offset
+                position = (
+                    offset
+                    if position is E.ZERO
+                    else position * self._int(axes.size_of(run)) + offset
+                )
         return position
 
     def _int(self, n: int) -> Expr:
@@ -125,7 +149,9 @@ class Follower:
         shape = step.first.shape
         if step.name == "repeat":
             tail = layout[len(layout) - len(shape) :]
-            return axes.backward(step, layout) or [self._at(self._position(dim) % self._int(n), n) for dim, n in zip(tail, shape)]
+            return axes.backward(step, layout) or [
+                self._at(self._position(dim) % self._int(n), n) for dim, n in zip(tail, shape)
+            ]
         if axes.is_view(step):
             found = axes.backward(step, layout)
             if found is None:
@@ -139,22 +165,32 @@ class Follower:
         d, which = step.args["dim"] % len(shape), step.outputs.index(value)
         if step.name in ("select", "unbind"):
             index = step.args.get("index", which)
-            layout.insert(d, self._at(self._int(index + shape[d] if index < 0 else index), shape[d]))
+            layout.insert(
+                d, self._at(self._int(index + shape[d] if index < 0 else index), shape[d])
+            )
             return layout
         start = step.args.get("start") or sum(part.shape[d] for part in step.outputs[:which])
         start = torch.sym_max(start + shape[d], 0) if start < 0 else start
-        position = self._position(layout[d]) * self._int(step.args.get("step", 1)) + self._int(start)
+        position = self._position(layout[d]) * self._int(step.args.get("step", 1)) + self._int(
+            start
+        )
         layout[d] = self._at(position, shape[d])
         return layout
 
     def _compute(self, step: Step, layout: Layout) -> Expr:
-        name, args, dtype = step.name.removeprefix("new_").removesuffix("_like"), step.args, step.output.dtype
+        name, args, dtype = (
+            step.name.removeprefix("new_").removesuffix("_like"),
+            step.args,
+            step.output.dtype,
+        )
         if pointwise.is_pointwise(step):
             return pointwise.translate(step, lambda x: self.operand(x, layout, step.node))
         if name in _FILLED:
-            return E.rounded(self.captures.number(args.get(_FILLED[name], _FILLED[name])), dtype)  # type: ignore[arg-type]
+            return E.rounded(self.captures.number(args.get(_FILLED[name], _FILLED[name])), dtype)
         if name == "arange":
-            start, stride = (self.captures.number(args.get(*pair)) for pair in (("start", 0), ("step", 1)))
+            start, stride = (
+                self.captures.number(args.get(*pair)) for pair in (("start", 0), ("step", 1))
+            )
             if start.dtype != torch.int64 or stride.dtype != torch.int64:
                 raise Unsupported("a fractional range")
             return E.rounded(self._position(layout[0]) * stride + start, dtype)
@@ -163,22 +199,34 @@ class Follower:
         if name in ("tril", "triu"):
             row, column = map(self._position, layout[-2:])
             edge = row + self._int(args["diagonal"])
-            return E.where(column <= edge if name == "tril" else edge <= column, self.element(step.first, layout, step.node), 0)
+            return E.where(
+                column <= edge if name == "tril" else edge <= column,
+                self.element(step.first, layout, step.node),
+                0,
+            )
         if name in ("cat", "constant_pad_nd"):
             return self._concatenated(step, layout) if name == "cat" else self._padded(step, layout)
         return self.element(step.first, self._before_gather(step, layout), step.node)
 
     def _within(self, position: Expr, size: int) -> Dim:
-        """Both sides of a `where` are evaluated, so the side that is not taken must stay in range."""
-        return self._at(E.apply("maximum", E.apply("minimum", position, self._int(size - 1)), 0), size)
+        """Both sides of a `where` are evaluated, so even the unused one must stay in range."""
+        return self._at(
+            E.apply("maximum", E.apply("minimum", position, self._int(size - 1)), 0), size
+        )
 
     def _concatenated(self, step: Step, layout: Layout) -> Expr:
         d, start, result = step.args["dim"] % len(layout), 0, None
         position = self._position(layout[d])
         for part in [part for part in step.first if part.fake.numel() != 0]:
-            inside = [*layout[:d], self._within(position - self._int(start), part.shape[d]), *layout[d + 1 :]]
+            inside = [
+                *layout[:d],
+                self._within(position - self._int(start), part.shape[d]),
+                *layout[d + 1 :],
+            ]
             found = E.rounded(self.element(part, inside, step.node), step.output.dtype)
-            result = found if result is None else E.where(position < self._int(start), result, found)
+            result = (
+                found if result is None else E.where(position < self._int(start), result, found)
+            )
             start += part.shape[d]
         assert result is not None
         return result
@@ -187,7 +235,10 @@ class Follower:
         inner, inside = list(layout), E.TRUE
         for i, before in enumerate(step.args["pad"][::2], 1):
             position, size = self._position(layout[-i]) - self._int(before), step.first.shape[-i]
-            inner[-i], inside = self._within(position, size), inside & (position >= 0) & (position < self._int(size))
+            inner[-i], inside = (
+                self._within(position, size),
+                inside & (position >= 0) & (position < self._int(size)),
+            )
         fill = E.rounded(self.captures.number(step.args["value"]), step.output.dtype)
         return E.where(inside, self.element(step.first, inner, step.node), fill)
 
@@ -197,19 +248,36 @@ class Follower:
         def picked(indices: Value, at: Layout, d: int) -> Dim:
             if indices.dtype not in (torch.int32, torch.int64):
                 raise Unsupported("a boolean index")
-            position, size = E.cast(self.operand(indices, at, step.node), torch.int64), step.first.shape[d]
-            if any(e.op in E.LOADS and self._is_square([(Axis(size, position=e),)]) for e in E.walk(position)):
-                raise Unsupported("cheaper to load than to compute")  # the indices are square already
+            position, size = (
+                E.cast(self.operand(indices, at, step.node), torch.int64),
+                step.first.shape[d],
+            )
+            if any(
+                e.op in E.LOADS and self._is_square([(Axis(size, position=e),)])
+                for e in E.walk(position)
+            ):
+                raise Unsupported(
+                    "cheaper to load than to compute"
+                )  # the indices are square already
             wraps = step.name == "index" and position.op != "axes"
-            return self._at(E.where(position < 0, position + self._int(size), position) if wraps else position, size)
+            return self._at(
+                E.where(position < 0, position + self._int(size), position) if wraps else position,
+                size,
+            )
 
-        plain_gradient = not self.training or (args.get("padding_idx") == -1 and not args["scale_grad_by_freq"] and not args["sparse"])
+        plain_gradient = not self.training or (
+            args.get("padding_idx") == -1 and not args["scale_grad_by_freq"] and not args["sparse"]
+        )
         if step.name == "embedding" and plain_gradient:
             return [picked(args["indices"], layout[:-1], 0), layout[-1]]
         if step.name in ("gather", "index_select") and layout:
             d = args["dim"] % len(layout)
             rest = [self._at(self._position(dim), n) for dim, n in zip(layout, step.first.shape)]
-            return [*rest[:d], picked(args["index"], layout if step.name == "gather" else [layout[d]], d), *rest[d + 1 :]]
+            return [
+                *rest[:d],
+                picked(args["index"], layout if step.name == "gather" else [layout[d]], d),
+                *rest[d + 1 :],
+            ]
         if step.name != "index":
             raise Unsupported(f"`{step.name}`")
         given = {d: x for d, x in enumerate(args["indices"]) if x is not None}
@@ -217,4 +285,7 @@ class Follower:
         first = min(given) if max(given) - min(given) < len(given) else 0
         stop = first + max(len(x.shape) for x in given.values())
         others = iter(layout[:first] + layout[stop:])
-        return [picked(given[d], layout[first:stop], d) if d in given else next(others) for d in range(len(step.first.shape))]
+        return [
+            picked(given[d], layout[first:stop], d) if d in given else next(others)
+            for d in range(len(step.first.shape))
+        ]

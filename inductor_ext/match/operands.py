@@ -25,7 +25,11 @@ class Operand(NamedTuple):
 
 def _constant_factor(step: Step, captures: Captures) -> float | None:
     other = step.args.get("other")
-    if step.name not in ("mul", "div") or isinstance(other, Value) or step.args.get("rounding_mode"):
+    if (
+        step.name not in ("mul", "div")
+        or isinstance(other, Value)
+        or step.args.get("rounding_mode")
+    ):
         return None
     if not isinstance(step.first, Value) or step.first.dtype != step.output.dtype:
         return None
@@ -36,7 +40,13 @@ def _constant_factor(step: Step, captures: Captures) -> float | None:
 
 
 def trace_operand(
-    reader: Reader, captures: Captures, value: Value, layout: Layout, by: Node, scalable: bool, training: bool
+    reader: Reader,
+    captures: Captures,
+    value: Value,
+    layout: Layout,
+    by: Node,
+    scalable: bool,
+    training: bool,
 ) -> Operand:
     """Stops at the first node before the last repeat, widening or (if `scalable`) scale."""
     best, gained, factor, dtype = None, True, 1.0, value.dtype
@@ -52,7 +62,11 @@ def trace_operand(
                 break
             gained |= len(axes.leaves(*before)) < len(axes.leaves(*layout))
             layout = before
-        elif step.name == "_to_copy" and step.first.fake.device == value.fake.device and step.first.fake.is_floating_point():
+        elif (
+            step.name == "_to_copy"
+            and step.first.fake.device == value.fake.device
+            and step.first.fake.is_floating_point()
+        ):
             if E.wide(step.first.dtype) == value.dtype == dtype != step.first.dtype:
                 gained, dtype = True, step.first.dtype
             elif step.first.dtype != value.dtype and value.dtype != dtype:

@@ -26,7 +26,11 @@ def _add(x: Expr, y: Expr, alpha: Expr | None = None) -> Expr:
 def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
     if not x.dtype.is_floating_point:
         floored = x // y
-        return floored if rounding == "floor" else where((floored < 0) & apply("ne", x % y, 0), floored + 1, floored)
+        return (
+            floored
+            if rounding == "floor"
+            else where((floored < 0) & apply("ne", x % y, 0), floored + 1, floored)
+        )
     if rounding is not None:
         raise Unsupported("rounded division of floats")
     cheap_reciprocal = "score" in x.reads and "score" not in y.reads and not y.is_square
@@ -42,7 +46,11 @@ def _power(x: Expr, y: Expr) -> Expr:
 def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
     """At a bound the gradient goes to `x`, where `maximum` would halve it."""
     for name, bound in (("maximum", low), ("minimum", high)):
-        if bound is not None and x.dtype.is_floating_point and not (bound.is_const and abs(bound.value) > 6e4):
+        if (
+            bound is not None
+            and x.dtype.is_floating_point
+            and not (bound.is_const and abs(bound.value) > 6e4)
+        ):
             x = where(x < bound if name == "maximum" else x > bound, bound, x)
         elif bound is not None:
             x = apply(name, x, bound)
@@ -52,7 +60,11 @@ def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
 def _nan_to_num(x: Expr, nan: Expr | None, high: Expr | None, low: Expr | None) -> Expr:
     if high is None or low is None:
         raise Unsupported("nan_to_num without bounds")
-    return where(apply("ne", x, x), nan or 0.0, where(apply("eq", apply("abs", x), math.inf), where(x > 0.0, high, low), x))
+    return where(
+        apply("ne", x, x),
+        nan or 0.0,
+        where(apply("eq", apply("abs", x), math.inf), where(x > 0.0, high, low), x),
+    )
 
 
 def _gelu(x: Expr, approximate: str) -> Expr:
@@ -101,10 +113,20 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "fill": lambda _, value: value,
     "copy": lambda _, source, __: source,
     "_to_copy": lambda x: x,
-    **{f"{kind}_{name}": functools.partial(apply, name) for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")},
+    **{
+        f"{kind}_{name}": functools.partial(apply, name)
+        for kind in ("bitwise", "logical")
+        for name in ("and", "or", "xor", "not")
+    },
 }
 _TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isneginf"}
-_SELECTS = {"where", "masked_fill", "fill", "copy", "_to_copy"}  # these round numbers as they are stored
+_SELECTS = {
+    "where",
+    "masked_fill",
+    "fill",
+    "copy",
+    "_to_copy",
+}  # these round numbers as they are stored
 _PRESERVES_FILLS = {"add", "sub", "where", "masked_fill", "_to_copy"}
 
 
@@ -129,7 +151,11 @@ def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
             return E.cast(operand(x), torch.bool)
         e = operand(x)
         exact = not isinstance(x, Value) and step.name not in _SELECTS | _TESTS
-        return E.cast(e, E.wide(dtype)) if exact or "score" in e.reads or (isinstance(x, Value) and x.dtype == dtype) else E.rounded(e, dtype)
+        return (
+            E.cast(e, E.wide(dtype))
+            if exact or "score" in e.reads or (isinstance(x, Value) and x.dtype == dtype)
+            else E.rounded(e, dtype)
+        )
 
     operands = [convert(name, x) for name, x in args.items()]
     try:
@@ -142,4 +168,6 @@ def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
     result = E.cast(result, E.wide(dtype))
     # Scores stay unrounded, which is only more accurate, except where a fill may have met them.
     exact_already = step.name in ("where", "masked_fill") or result.op in ("score", "narrow")
-    return E.narrow(result, dtype) if step.name in _PRESERVES_FILLS and not exact_already else result
+    return (
+        E.narrow(result, dtype) if step.name in _PRESERVES_FILLS and not exact_already else result
+    )

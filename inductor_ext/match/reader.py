@@ -20,7 +20,10 @@ from inductor_ext.match.state import example, is_plain, name_of
 
 aten = torch.ops.aten
 # Read whole: what they decompose into depends on the device.
-_WHOLE = {"scaled_dot_product_attention": aten.scaled_dot_product_attention.default, "dropout": aten.dropout.default}
+_WHOLE = {
+    "scaled_dot_product_attention": aten.scaled_dot_product_attention.default,
+    "dropout": aten.dropout.default,
+}
 _SHAPE_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride"}
 
 
@@ -70,7 +73,10 @@ class Value:
 
 def _bind(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     schema = op._schema.arguments
-    return {a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(schema)}
+    return {
+        a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
+        for i, a in enumerate(schema)
+    }
 
 
 class _Recorder(TorchDispatchMode):
@@ -83,8 +89,14 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         if outputs:
-            bound = tree_map_only(Tensor, lambda x: self.values.get(id(x)) or Value(x, self.node), _bind(op, args, kwargs or {}))
-            name = op._opname.rstrip("_").removeprefix("__") if op.namespace == "aten" else op.name()
+            bound = tree_map_only(
+                Tensor,
+                lambda x: self.values.get(id(x)) or Value(x, self.node),
+                _bind(op, args, kwargs or {}),
+            )
+            name = (
+                op._opname.rstrip("_").removeprefix("__") if op.namespace == "aten" else op.name()
+            )
             step = Step(name, bound, self.node)
             step.outputs = [Value(x, self.node, made_by=step) for x in outputs]
             self.values.update({id(value.fake): value for value in step.outputs})
@@ -101,7 +113,11 @@ class Reader:
         self._trace = functools.cache(self._trace_once)
         self.live: set[Node] = set()
         for node in reversed(graph.nodes):
-            has_effect = node in self.writes.writers or not tree_leaves(example(node)) or example(node) is None
+            has_effect = (
+                node in self.writes.writers
+                or not tree_leaves(example(node))
+                or example(node) is None
+            )
             if has_effect or not self.live.isdisjoint(node.users):
                 self.live.add(node)
 
@@ -125,31 +141,59 @@ class Reader:
         users = [u for u in value.node.users if u in self.live and name_of(u) not in _SHAPE_QUERIES]
         if value.is_result:
             for user in users:
-                seen = [step for step in self.steps(user) if value in step.inputs and not _reads_only_shape(step)]
+                seen = [
+                    step
+                    for step in self.steps(user)
+                    if value in step.inputs and not _reads_only_shape(step)
+                ]
                 found += seen if self.steps(user) else [user]
             return found
-        picks = [user for user in users if user.target is operator.getitem] if isinstance(example(value.node), tuple | list) else []
-        return [step for node in (value.node, *picks) for step in self.steps(node) if value in step.inputs]
+        picks = (
+            [user for user in users if user.target is operator.getitem]
+            if isinstance(example(value.node), tuple | list)
+            else []
+        )
+        return [
+            step
+            for node in (value.node, *picks)
+            for step in self.steps(node)
+            if value in step.inputs
+        ]
 
     def uses_data(self, step: Step) -> bool:
-        return not _reads_only_shape(step) and any(x.is_result and x.fake.requires_grad for x in step.inputs)
+        return not _reads_only_shape(step) and any(
+            x.is_result and x.fake.requires_grad for x in step.inputs
+        )
 
     def _trace_once(self, node: Node) -> tuple[list[Step], Any]:
         """A node's steps, and its result as Values. No steps if it can't be read."""
         examples = [example(n) for n in node.all_input_nodes]
         if node.target is operator.getitem and isinstance(examples[0], tuple | list):
-            parts = self._trace(node.args[0])[1]
+            parts = self._trace(node.all_input_nodes[0])[1]
             picked = parts[node.args[1]] if isinstance(parts, tuple | list) else None  # type: ignore[index]
-            return (self._finish(node, [], picked), None) if isinstance(picked, Value) else ([], None)
+            return (
+                (self._finish(node, [], picked), None) if isinstance(picked, Value) else ([], None)
+            )
         tensors = [x for x in tree_leaves([example(node), examples]) if isinstance(x, Tensor)]
-        readable = all(is_plain(x) and not self.writes.is_reshaped(x) and not has_free_unbacked_symbols(x) for x in tensors)
-        if not name_of(node) or not tensors or not readable or example(node) is None or any(x is None for x in examples):
+        readable = all(
+            is_plain(x) and not self.writes.is_reshaped(x) and not has_free_unbacked_symbols(x)
+            for x in tensors
+        )
+        if (
+            not name_of(node)
+            or not tensors
+            or not readable
+            or example(node) is None
+            or any(x is None for x in examples)
+        ):
             return [], None
-        if isinstance(node.target, torch._ops.HigherOrderOperator) or not any(isinstance(x, Tensor) for x in tree_leaves(example(node))):
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or not any(
+            isinstance(x, Tensor) for x in tree_leaves(example(node))
+        ):
             return [], None
-        if name_of(node) in _WHOLE and (getattr(node.target, "__module__", None) or "torch").startswith("torch"):
+        if name_of(node) in _WHOLE and state.is_builtin(node):
             return self._read_whole(node), None
-        steps, result = self._record(node, tensors[0].fake_mode)
+        steps, result = self._record(node, state.fake_mode_of(tensors[0]))
         if isinstance(result, Value):
             same = isinstance(example(node), Tensor) and result.dtype == example(node).dtype
             return (self._finish(node, steps, result) if same else []), None
@@ -168,7 +212,9 @@ class Reader:
         if name_of(node) == "dropout":  # the functional form's names and defaults
             kwargs = {"p": 0.5, "train": kwargs.get("training", True), **kwargs}
         value = self.value(node)
-        value.made_by = Step(name_of(node), _bind(_WHOLE[name_of(node)], args, kwargs), node, [value])
+        value.made_by = Step(
+            name_of(node), _bind(_WHOLE[name_of(node)], args, kwargs), node, [value]
+        )
         return [value.made_by]
 
     def _record(self, node: Node, fake_mode: Any) -> tuple[list[Step], Any]:
@@ -186,7 +232,11 @@ class Reader:
         recorder = _Recorder(node, values)
         with fake_mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), functools.cache(stand_in))
-            function: Any = node.target if node.op == "call_function" else getattr(Tensor, str(node.target), None)
+            function: Any = (
+                node.target
+                if node.op == "call_function"
+                else getattr(Tensor, str(node.target), None)
+            )
             try:
                 with state.autocasting(self.autocasts[node]), recorder:
                     result = function(*args, **kwargs)

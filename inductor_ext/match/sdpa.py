@@ -23,7 +23,10 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
         raise Declined("a tensor is empty")
     head_size, training = int(args["query"].shape[-1]), out.fake.requires_grad
     *lead, rows = (axes.fresh(n) for n in out.shape[:-1])
-    columns, features = axes.fresh(args["key"].shape[-2]), (axes.fresh(head_size), axes.fresh(int(out.shape[-1])))
+    columns, features = (
+        axes.fresh(args["key"].shape[-2]),
+        (axes.fresh(head_size), axes.fresh(int(out.shape[-1]))),
+    )
 
     def layout(x: Value, *matrix: Dim) -> Layout:
         own = axes.broadcast_from(lead, x.shape[:-2])
@@ -43,8 +46,17 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
     score = E.score(out.dtype) * (E.cast(scale, E.wide(out.dtype)) * (query.factor * key.factor))
     scores = [*lead, rows, columns]
     if args["attn_mask"] is not None:
-        mask = Follower(reader, captures, rows, columns, training).operand(args["attn_mask"], scores, step.node)
-        score = variants.with_mask(score, mask if mask.dtype == torch.bool else E.rounded(mask, out.dtype) if args["attn_mask"].dtype != out.dtype and args["query"].dtype != out.dtype else mask)
+        mask = Follower(reader, captures, rows, columns, training).operand(
+            args["attn_mask"], scores, step.node
+        )
+        score = variants.with_mask(
+            score,
+            mask
+            if mask.dtype == torch.bool
+            else E.rounded(mask, out.dtype)
+            if args["attn_mask"].dtype != out.dtype and args["query"].dtype != out.dtype
+            else mask,
+        )
     if args["is_causal"]:
         score = variants.hide(score, axes.placeholder(columns) <= axes.placeholder(rows))
     frame = choose_frame(scores, rows, columns, features, key, value)

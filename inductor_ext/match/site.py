@@ -51,12 +51,16 @@ class Site:
     nan_rows: bool = True
 
 
-def choose_frame(layout: Layout, query: Dim, key: Dim, features: tuple[Dim, Dim], keys: Operand, values: Operand) -> Frame:
+def choose_frame(
+    layout: Layout, query: Dim, key: Dim, features: tuple[Dim, Dim], keys: Operand, values: Operand
+) -> Frame:
     """`layout` is the scores' at the softmax."""
     key, varying = axes.leaves(key), set(axes.leaves(*keys.layout, *values.layout))
     query = tuple(axis for axis in axes.leaves(query) if axis not in varying)
     lead = [axis for axis in axes.leaves(*layout) if axis not in key + query]
-    own, group = (tuple(axis for axis in lead if (axis in varying) == side) for side in (True, False))
+    own, group = (
+        tuple(axis for axis in lead if (axis in varying) == side) for side in (True, False)
+    )
     in_first_dim = len(layout) > 3 and bool(own) and own[-1] in axes.leaves(layout[0])
     split = len(own) if in_first_dim else max(len(own) - 1, 0)
     return Frame(own[:split], own[split:], group, query, key, *map(axes.leaves, features))
@@ -72,7 +76,10 @@ def assign_axes(root: Expr, frame: Frame, captures: Captures) -> Expr:
         start = stop = dim.index(wanted[0])
         while stop < len(dim) and stop - start < len(wanted) and dim[stop] is wanted[stop - start]:
             stop += 1
-        found, rest = E.AXES[which] // captures.number(axes.size_of(dim[stop:])), wanted[stop - start :]
+        found, rest = (
+            E.AXES[which] // captures.number(axes.size_of(dim[stop:])),
+            wanted[stop - start :],
+        )
         found = found % captures.number(axes.size_of(dim[start:stop])) if start else found
         return found * captures.number(axes.size_of(rest)) + position(rest) if rest else found
 

@@ -37,11 +37,18 @@ class _Reading:
         self.reader, self.steps = reader, set[Step]()
         self.training = example(anchor).requires_grad
 
-    def origin(self, value: Value, by: Node, any_gradient: bool = False) -> tuple[Value, Node, Step | None]:
+    def origin(
+        self, value: Value, by: Node, any_gradient: bool = False
+    ) -> tuple[Value, Node, Step | None]:
         """Before copies and widening casts: the value, its reader, and the step that made it."""
         while step := self.reader.source(value, by):
-            widens = step.name == "_to_copy" and value.dtype in (step.first.dtype, wide(step.first.dtype))
-            if not (axes.is_copy(step) or widens) or (self.training and not any_gradient and cuts_gradient(value)):
+            widens = step.name == "_to_copy" and value.dtype in (
+                step.first.dtype,
+                wide(step.first.dtype),
+            )
+            if not (axes.is_copy(step) or widens) or (
+                self.training and not any_gradient and cuts_gradient(value)
+            ):
                 break
             self.steps.add(step)
             value, by = step.first, step.node
@@ -55,11 +62,25 @@ class _Reading:
             self.steps.add(step)
             restored = step.args["dim"] % len(of.shape)
             value, _, step = self.origin(step.first, step.node, any_gradient="max" in names)
-        if not step or step.name not in names or value is not step.output or step.args.get("dim") is None:
+        if (
+            not step
+            or step.name not in names
+            or value is not step.output
+            or step.args.get("dim") is None
+        ):
             return None
-        dims = step.args["dim"] if isinstance(step.args["dim"], list | tuple) else [step.args["dim"]]
-        same = self.origin(step.first, step.node, any_gradient="max" in names)[0] is self.origin(of, by, any_gradient="max" in names)[0]
-        if len(dims) != 1 or not same or restored != (None if step.args["keepdim"] else dims[0] % len(of.shape)):
+        dims = (
+            step.args["dim"] if isinstance(step.args["dim"], list | tuple) else [step.args["dim"]]
+        )
+        same = (
+            self.origin(step.first, step.node, any_gradient="max" in names)[0]
+            is self.origin(of, by, any_gradient="max" in names)[0]
+        )
+        if (
+            len(dims) != 1
+            or not same
+            or restored != (None if step.args["keepdim"] else dims[0] % len(of.shape))
+        ):
             return None
         self.steps.add(step)
         if len(step.outputs) > 1 and self.reader.uses(step.outputs[1]):
@@ -81,7 +102,11 @@ class _Reading:
         """The steps that use a value, or a copy or cast of it."""
         found = []
         for use in self.reader.uses(value):
-            if isinstance(use, Step) and (axes.is_copy(use) or use.name == "_to_copy") and use.output.dtype.is_floating_point:
+            if (
+                isinstance(use, Step)
+                and (axes.is_copy(use) or use.name == "_to_copy")
+                and use.output.dtype.is_floating_point
+            ):
                 found += [(step, of) for step, of in self.onward(use.output)]
             elif isinstance(use, Step):
                 found.append((use, value))
@@ -89,7 +114,9 @@ class _Reading:
 
 
 def read_softmax(reader: Reader, node: Node) -> Softmax | None:
-    step = next((s for s in reader.steps(node) if s.name in ("_softmax", "_safe_softmax", "exp")), None)
+    step = next(
+        (s for s in reader.steps(node) if s.name in ("_softmax", "_safe_softmax", "exp")), None
+    )
     if step is None or not step.output.shape:
         return None
     softmax = _written_out(reader, step) if step.name == "exp" else _called(reader, step)
@@ -118,13 +145,27 @@ def _written_out(reader: Reader, exp: Step) -> Softmax | None:
         raise Declined("the softmax is written without subtracting the maximum, so it may overflow")
     logits, by, dim = shifted
     totals = [(sums[0].output, reading.onward(sums[0].output))]
-    totals += [(step.output, reading.onward(step.output)) for step, _ in totals[0][1] if step.name == "unsqueeze"]
+    totals += [
+        (step.output, reading.onward(step.output))
+        for step, _ in totals[0][1]
+        if step.name == "unsqueeze"
+    ]
     for division in [step for _, onward in totals for step, _ in onward if step.name == "div"]:
         total = division.args["other"]
-        if len(division.inputs) == 2 and not division.args.get("rounding_mode") and reading.reduction(total, division.node, ("sum",), exp.output) == dim:
+        if (
+            len(division.inputs) == 2
+            and not division.args.get("rounding_mode")
+            and reading.reduction(total, division.node, ("sum",), exp.output) == dim
+        ):
             numerator = _Reading(reader, exp.node)
             if numerator.origin(division.first, division.node)[0] is exp.output:
-                return Softmax(logits, by, dim, division.output, reading.steps | numerator.steps | {exp, division})
+                return Softmax(
+                    logits,
+                    by,
+                    dim,
+                    division.output,
+                    reading.steps | numerator.steps | {exp, division},
+                )
             return Softmax(logits, by, dim, exp.output, reading.steps | {exp}, total=total)
     raise Declined("the exponentials are not divided by their sum alone")
 
@@ -133,14 +174,34 @@ def _with_sink(reader: Reader, softmax: Softmax) -> Softmax:
     """`cat([scores, sink])` before, and a slice that drops the sink's share after."""
     reading, dim = _Reading(reader, softmax.probs.node), softmax.dim
     joined, _, cat = reading.origin(softmax.logits, softmax.reader)
-    if not cat or cat.name != "cat" or len(cat.first) != 2 or cat.args["dim"] % len(joined.shape) != dim:
+    if (
+        not cat
+        or cat.name != "cat"
+        or len(cat.first) != 2
+        or cat.args["dim"] % len(joined.shape) != dim
+    ):
         return softmax
     at_end = axes.equal(cat.first[1].shape[dim], 1)
     scores, sink = cat.first if at_end else cat.first[::-1]
     for step, of in reading.onward(softmax.probs):
-        if step.name == "slice" and axes.equal(sink.shape[dim], 1) and all(map(axes.equal, step.output.shape, scores.shape)):
+        if (
+            step.name == "slice"
+            and axes.equal(sink.shape[dim], 1)
+            and all(map(axes.equal, step.output.shape, scores.shape))
+        ):
             start = step.args["start"] or 0
-            if axes.equal(start, 0 if at_end else 1) and step.args["step"] == 1 and reading.origin(of, step.node)[0] is softmax.probs:
+            if (
+                axes.equal(start, 0 if at_end else 1)
+                and step.args["step"] == 1
+                and reading.origin(of, step.node)[0] is softmax.probs
+            ):
                 steps = softmax.steps | reading.steps | {cat, step}
-                return dataclasses.replace(softmax, logits=scores, reader=cat.node, probs=step.output, steps=steps, sink=sink)
+                return dataclasses.replace(
+                    softmax,
+                    logits=scores,
+                    reader=cat.node,
+                    probs=step.output,
+                    steps=steps,
+                    sink=sink,
+                )
     return softmax

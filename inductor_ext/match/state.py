@@ -16,7 +16,24 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 Autocasts = tuple[tuple[Any, ...], ...]
-_AUGMENTED = {f"i{n}" for n in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()}
+_AUGMENTED = {
+    f"i{n}"
+    for n in [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+        "matmul",
+    ]
+}
 
 
 def example(node: Any) -> Any:
@@ -28,6 +45,16 @@ def name_of(node: Node) -> str:
         return ""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     return name.split(".")[0]
+
+
+def is_builtin(node: Node) -> bool:
+    """Whether the node calls PyTorch's or Python's function, whose name can be trusted."""
+    module = getattr(node.target, "__module__", None) or "torch"
+    return module.split(".")[0] in ("torch", "_operator", "builtins", "math")
+
+
+def fake_mode_of(examples: Any) -> Any:
+    return tree_leaves(examples)[0].fake_mode
 
 
 def is_plain(x: Any) -> bool:
@@ -61,9 +88,16 @@ def writes_its_first_argument(node: Node) -> bool:
         return True
     if getattr(node.target, "__module__", None) == "torch.nn.functional":  # a positional `inplace`
         names = getattr(node.target, "__code__", None)
-        if names and dict(zip(names.co_varnames[: names.co_argcount], node.args)).get("inplace") is True:
+        if (
+            names
+            and dict(zip(names.co_varnames[: names.co_argcount], node.args)).get("inplace") is True
+        ):
             return True
-    return name.endswith("_") and not name.endswith("__") and node.target not in (operator.and_, operator.or_)
+    return (
+        name.endswith("_")
+        and not name.endswith("__")
+        and node.target not in (operator.and_, operator.or_)
+    )
 
 
 def _written_by(node: Node) -> list[Any]:
@@ -73,13 +107,12 @@ def _written_by(node: Node) -> list[Any]:
         return tree_leaves(node.kwargs["out"])
     target = node.target
     if isinstance(target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-        packet = getattr(target, "overloadpacket", target)
-        mutable = any(getattr(packet, name)._schema.is_mutable for name in packet.overloads() if packet is target or name == target._overloadname)
-        if mutable and not packet._qualified_op_name.startswith("aten::"):
-            return node.all_input_nodes
-    elif "mutation" in name_of(node):  # a user's Triton kernel
+        ops = [target] if isinstance(target, torch._ops.OpOverload) else _overloads(target)
+        custom = [op for op in ops if op.namespace != "aten"]  # ATen's names tell, above
+        return node.all_input_nodes if any(op._schema.is_mutable for op in custom) else []
+    if "mutation" in name_of(node):  # a user's Triton kernel
         return node.all_input_nodes
-    elif node.op == "call_function" and not (getattr(target, "__module__", None) or "torch").startswith(("torch", "_operator", "builtins", "math")) or isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, torch._ops.HigherOrderOperator) or not is_builtin(node):
         # We can't see inside, so it may write any argument that is written somewhere.
         return [n for n in node.all_input_nodes if is_plain(example(n)) and example(n)._version]
     return []
@@ -91,7 +124,12 @@ def follow_in_place_ops(graph: Graph) -> None:
     order = {node: i for i, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         target = node.args[0] if node.args else None
-        if writes_its_first_argument(node) and isinstance(target, Node) and target.op != "placeholder" and is_plain(example(node)):
+        if (
+            writes_its_first_argument(node)
+            and isinstance(target, Node)
+            and target.op != "placeholder"
+            and is_plain(example(node))
+        ):
             for user in [user for user in target.users if order[user] > order[node]]:
                 user.replace_input_with(target, node)
 
@@ -109,7 +147,7 @@ class Writes:
                 if is_plain(written):
                     self.writers.add(node)
                     self._by_storage[_storage(written)].append(self.position[node])
-                    if any(torch.Tag.inplace_view in op.tags for op in _overloads(name_of(node))):
+                    if _reshapes_in_place(node):
                         self.reshaped.add(_storage(written))
 
     def before(self, tensor: Node, reader: Node) -> int:
@@ -125,9 +163,14 @@ class Writes:
         return _storage(x) in self.reshaped
 
 
-def _overloads(name: str) -> list[Any]:
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and not name.endswith("__") else None
-    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+def _overloads(packet: Any) -> list[Any]:
+    return [getattr(packet, overload) for overload in packet.overloads()]
+
+
+def _reshapes_in_place(node: Node) -> bool:
+    packet = getattr(torch.ops.aten, name_of(node), None)
+    is_op = isinstance(packet, torch._ops.OpOverloadPacket)
+    return is_op and any(torch.Tag.inplace_view in op.tags for op in _overloads(packet))
 
 
 def _storage(x: Tensor) -> StorageWeakRef:

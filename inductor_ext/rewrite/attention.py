@@ -36,18 +36,26 @@ def rearrange(x: Tensor, layout: Layout, wanted: list[Dim]) -> Tensor:
     if [axes.leaves(dim) for dim in layout] == [axes.leaves(dim) for dim in wanted]:
         return x
     if have != order:
-        x = x.reshape([axis.size for axis in have]).permute([have.index(axis) for axis in order if axis in have])
+        x = x.reshape([axis.size for axis in have]).permute(
+            [have.index(axis) for axis in order if axis in have]
+        )
     if len(have) < len(order):
-        x = x[tuple(slice(None) if axis in have else None for axis in order)].expand([axis.size for axis in order])
+        x = x[tuple(slice(None) if axis in have else None for axis in order)].expand(
+            [axis.size for axis in order]
+        )
     return x.reshape([axes.size_of(dim) for dim in wanted])
 
 
 def _same_strides(x: Tensor, like: Tensor) -> bool:
-    return all(axes.equal(n, 1) or axes.equal(a, b) for n, a, b in zip(x.shape, x.stride(), like.stride()))
+    return all(
+        axes.equal(n, 1) or axes.equal(a, b) for n, a, b in zip(x.shape, x.stride(), like.stride())
+    )
 
 
 class AttentionRewriter:
-    def __init__(self, reader: Reader, captures: Captures, emitter: Emitter, options: Options) -> None:
+    def __init__(
+        self, reader: Reader, captures: Captures, emitter: Emitter, options: Options
+    ) -> None:
         self.reader, self.captures, self.emitter, self.options = reader, captures, emitter, options
         self._shared: dict[Any, Node] = {}  # tables and tile maps, which layers have in common
 
@@ -66,19 +74,27 @@ class AttentionRewriter:
                     (site.value, [frame.batch, frame.heads, frame.key, frame.value_features]),
                 ]
             )
-            token_major = axes.leaves(*copied_as) == axes.leaves(frame.batch, frame.query, frame.heads, frame.group, frame.value_features)
+            token_major = axes.leaves(*copied_as) == axes.leaves(
+                frame.batch, frame.query, frame.heads, frame.group, frame.value_features
+            )
             out, fusion = self._attend(site, inputs, query, key, value, token_major)
-            out = rearrange(out, [*frame.score_dims[:3], frame.value_features], site.result_layout).to(eager.dtype)
+            out = rearrange(
+                out, [*frame.score_dims[:3], frame.value_features], site.result_layout
+            ).to(eager.dtype)
             if not _same_strides(out, eager) and not (token_major and self._is_copied_anyway(site)):
                 order = sorted(range(eager.dim()), key=lambda d: -hint(eager.stride(d)))
-                out = out.permute(order).contiguous().permute([order.index(d) for d in range(eager.dim())])
+                out = (
+                    out.permute(order)
+                    .contiguous()
+                    .permute([order.index(d) for d in range(eager.dim())])
+                )
             assert out.shape == eager.shape and out.requires_grad <= eager.requires_grad
         self.emitter.replace(site.result, out)
         return fusion
 
     def _next_copy(self, site: Site) -> tuple[list[Step], Step | None]:
         """The permutes that alone follow the result, and the step after them."""
-        value, permutes = self.reader.value(site.result), []
+        value, permutes = self.reader.value(site.result), list[Step]()
         while len(uses := self.reader.uses(value)) == 1 and isinstance(step := uses[0], Step):
             if step.name != "alias" and axes.permutation(step) is None:
                 return permutes, step
@@ -90,16 +106,31 @@ class AttentionRewriter:
         """The order in memory that the result is wanted in."""
         permutes, step = self._next_copy(site)
         if step and step.name == "clone" and step.output.fake.is_contiguous():
-            return functools.reduce(lambda layout, view: axes.forward(view, layout) or [], permutes, site.result_layout)
+            return functools.reduce(
+                lambda layout, view: axes.forward(view, layout) or [], permutes, site.result_layout
+            )
         strides = example(site.result).stride()
-        return [site.result_layout[d] for d in sorted(range(len(strides)), key=lambda d: -hint(strides[d]))]
+        return [
+            site.result_layout[d]
+            for d in sorted(range(len(strides)), key=lambda d: -hint(strides[d]))
+        ]
 
     def _is_copied_anyway(self, site: Site) -> bool:
         """If eager's next step makes it contiguous, no one can see the strides in between."""
         _, step = self._next_copy(site)
-        return bool(step and step.name == "clone" and step.args["memory_format"] == torch.contiguous_format)
+        return bool(
+            step and step.name == "clone" and step.args["memory_format"] == torch.contiguous_format
+        )
 
-    def _attend(self, site: Site, inputs: Inputs, query: Tensor, key: Tensor, value: Tensor, token_major: bool) -> tuple[Tensor, Fusion]:
+    def _attend(
+        self,
+        site: Site,
+        inputs: Inputs,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        token_major: bool,
+    ) -> tuple[Tensor, Fusion]:
         shape, target = site.frame.shape, target_of(query.device)
         by_kernel = bool(target) and ops.suits_kernel(query, key, value)
         if not by_kernel and not query.is_cpu:
@@ -107,29 +138,64 @@ class AttentionRewriter:
         score = mark_tables(site.score, self.captures)
         if "score" not in masking_of(score).inner.reads:
             raise Declined("a mask replaces every score")
-        program = Program(inputs.bind(score, shape), site.weight and inputs.bind(site.weight), site.nan_rows)
+        program = Program(
+            inputs.bind(score, shape), site.weight and inputs.bind(site.weight), site.nan_rows
+        )
 
         def fusion(kernel: str) -> Fusion:
-            extras = ["sinks"] * bool(site.sinks) + [f"dropout {site.dropout:g}"] * bool(site.dropout)
-            return Fusion(kernel, program, tuple(map(hint, shape)), inputs.tensor_names, inputs.sizes, extras)
+            extras = ["sinks"] * bool(site.sinks) + [f"dropout {site.dropout:g}"] * bool(
+                site.dropout
+            )
+            return Fusion(
+                kernel, program, tuple(map(hint, shape)), inputs.tensor_names, inputs.sizes, extras
+            )
 
-        plain = not site.sinks and self.options.kernels == "auto" and vendor.as_sdpa(program, site.dropout, query, key, value)
+        plain = (
+            not site.sinks
+            and self.options.kernels == "auto"
+            and vendor.as_sdpa(program, site.dropout, query, key, value)
+        )
         if plain:
-            return F.scaled_dot_product_attention(query, key, value, **plain), fusion("PyTorch SDPA")
+            return F.scaled_dot_product_attention(query, key, value, **plain), fusion(
+                "PyTorch SDPA"
+            )
         if self.options.kernels == "auto" and not target and suits_inline(site, query.shape[3]):
-            return attend_inline(site, inputs, query, key, value), fusion("CPU, one band")._replace(text=program.text)
+            return attend_inline(site, inputs, query, key, value), fusion("CPU, one band")._replace(
+                text=program.text
+            )
         described = fusion("Triton template" if by_kernel else "CPU bands")
         if site.dropout:
-            dropout = variants.dropout(site.dropout, inputs.add(variants.draw_seed(query.device), "seed"), score.dtype)
-            program = program._replace(weight=program.weight * dropout if program.weight else dropout)
+            dropout = variants.dropout(
+                site.dropout, inputs.add(variants.draw_seed(query.device), "seed"), score.dtype
+            )
+            program = program._replace(
+                weight=program.weight * dropout if program.weight else dropout
+            )
         parse(program.text)  # raises past the format's limits
         states = None
         if ops.needs_tile_states(program, query, key, value, torch.is_grad_enabled()):
             shared = (*masking_of(score)[:2], str(shape))
-            if shared not in self._shared or self._shared[shared]._erased or self._shared[shared] > site.result:
+            if (
+                shared not in self._shared
+                or self._shared[shared]._erased
+                or self._shared[shared] > site.result
+            ):
                 detached = [t.detach() for t in inputs.tensors]
-                self._shared[shared] = self.emitter.node(ops.tile_states(query.detach(), program.text, detached, inputs.sizes, shape))
+                self._shared[shared] = self.emitter.node(
+                    ops.tile_states(query.detach(), program.text, detached, inputs.sizes, shape)
+                )
             states = self.emitter.tensor(self._shared[shared])
         sinks = site.sinks and inputs.tabulate(site.sinks, [*shape[:3], 1])[..., 0]
-        out, _, _ = ops.scored_attention(query, key, value, program.text, inputs.tensors, inputs.sizes, states, sinks, token_major, False)
+        out, _, _ = ops.scored_attention(
+            query,
+            key,
+            value,
+            program.text,
+            inputs.tensors,
+            inputs.sizes,
+            states,
+            sinks,
+            token_major,
+            False,
+        )
         return out, described._replace(text=program.text)

@@ -14,11 +14,10 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils._sympy import functions as sym
 
 from inductor_ext.match.reader import Declined
-from inductor_ext.match.state import example
+from inductor_ext.match.state import example, fake_mode_of
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ARITHMETIC = {
@@ -55,8 +54,12 @@ class Emitter(TorchFunctionMode):
     def before(self, node: Node, training: bool) -> Iterator[None]:
         """Emit in front of `node`. If the body raises, what it added is removed."""
         self._position, self._added = node, []
-        self._meta = {key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in node.meta}
-        fake_mode = tree_leaves(example(node))[0].fake_mode
+        self._meta = {
+            key: node.meta[key]
+            for key in ("stack_trace", "nn_module_stack", "custom")
+            if key in node.meta
+        }
+        fake_mode = fake_mode_of(example(node))
         try:
             with fake_mode, enable_python_dispatcher(), torch.set_grad_enabled(training), self:
                 yield
@@ -85,7 +88,9 @@ class Emitter(TorchFunctionMode):
         self._position = position
         return copy
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = function(*args, **(kwargs or {}))
         parts = result if isinstance(result, tuple | list) else [result]
         if any(isinstance(x, Tensor) for x in parts):
@@ -93,10 +98,14 @@ class Emitter(TorchFunctionMode):
             name = function.__name__
             if name == "__getitem__":
                 function = operator.getitem
-            node = self._add(name if getattr(Tensor, name, None) is function else function, args, kwargs, result)
+            node = self._add(
+                name if getattr(Tensor, name, None) is function else function, args, kwargs, result
+            )
             for i, x in enumerate(parts):
                 if isinstance(x, Tensor):
-                    self.tensor(node if x is result else self._add(operator.getitem, (node, i), {}, x))
+                    self.tensor(
+                        node if x is result else self._add(operator.getitem, (node, i), {}, x)
+                    )
         return result
 
     def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
@@ -120,7 +129,12 @@ class Emitter(TorchFunctionMode):
         for holder in [expr, *self._holders]:  # later guards may have renamed a symbol
             for node, dim in self._holders.get(holder, ()):
                 value = example(node) if dim is None else example(node).shape[dim]
-                if not node._erased and node < self._position and isinstance(value, _SYMBOLIC) and value.node.expr == expr:
+                if (
+                    not node._erased
+                    and node < self._position
+                    and isinstance(value, _SYMBOLIC)
+                    and value.node.expr == expr
+                ):
                     return node if dim is None else self._add("size", (node, dim), {}, value)
                 if not node._erased:
                     break
@@ -128,5 +142,6 @@ class Emitter(TorchFunctionMode):
             raise Declined(f"the size {expr} is not at hand in this graph")
         function = _ARITHMETIC[expr.func]
         return functools.reduce(
-            lambda a, b: self._add(function, (a, b), {}, function(example(a), example(b))), map(self._number, expr.args)
+            lambda a, b: self._add(function, (a, b), {}, function(example(a), example(b))),
+            map(self._number, expr.args),
         )

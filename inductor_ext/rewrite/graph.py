@@ -22,7 +22,9 @@ from inductor_ext.rewrite.multihead import inline_multihead_attention
 log = logging.getLogger(__name__)
 
 
-def rewrite_graph(module: GraphModule, options: Options, outer: state.Autocasts = ()) -> list[SiteReport]:
+def rewrite_graph(
+    module: GraphModule, options: Options, outer: state.Autocasts = ()
+) -> list[SiteReport]:
     graph = module.graph
     inline_multihead_attention(graph, outer)
     reader, emitter = Reader(graph, outer), Emitter(graph)
@@ -39,12 +41,16 @@ def rewrite_graph(module: GraphModule, options: Options, outer: state.Autocasts 
 
     for site in list(find_sites(graph, reader, captures)):
         if isinstance(site, Unfused):
-            reports.append((site.anchor, SiteReport("attention", source_of(site.anchor), site.reason)))
+            reports.append(
+                (site.anchor, SiteReport("attention", source_of(site.anchor), site.reason))
+            )
         else:
             attempt("attention", site.anchor, functools.partial(rewriter.rewrite, site))
     _remove_unused(graph, reader, list(emitter.replaced))
     for product in find_products(graph, options):
-        attempt("matmul", product.node, functools.partial(rewrite_product, product, emitter, options))
+        attempt(
+            "matmul", product.node, functools.partial(rewrite_product, product, emitter, options)
+        )
     _remove_unused(graph, reader, list(emitter.replaced))
     module.recompile()
     for _, report in reports:
@@ -53,15 +59,20 @@ def rewrite_graph(module: GraphModule, options: Options, outer: state.Autocasts 
     for node in graph.find_nodes(op="get_attr"):
         inner = functools.reduce(getattr, str(node.target).split("."), module)
         if isinstance(inner, GraphModule) and node in reader.autocasts:
-            reports += [(node, report) for report in rewrite_graph(inner, options, reader.autocasts[node])]
-    return [report for _, report in sorted(reports, key=lambda pair: reader.writes.position.get(pair[0], 0))]
+            reports += [
+                (node, report) for report in rewrite_graph(inner, options, reader.autocasts[node])
+            ]
+    return [
+        report
+        for _, report in sorted(reports, key=lambda pair: reader.writes.position.get(pair[0], 0))
+    ]
 
 
 def _remove_unused(graph: Graph, reader: Reader, replaced: list[Node]) -> None:
     """What only the replaced nodes needed. In-place ops stay for functionalization to judge."""
     while replaced:
         node = replaced.pop()
-        if not node._erased and not node.users and node not in reader.writes.writers and node in reader.live and state.name_of(node):
-            if reader.steps(node):
-                replaced += node.all_input_nodes
-                graph.erase_node(node)
+        unused = not node._erased and not node.users and node in reader.live
+        if unused and node not in reader.writes.writers and reader.steps(node):
+            replaced += node.all_input_nodes
+            graph.erase_node(node)

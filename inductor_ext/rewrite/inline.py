@@ -34,7 +34,9 @@ def suits_inline(site: Site, head_size: int) -> bool:
     short = known(rows <= _SHORT) and known(keys <= _SHORT)
     # With few rows, reading the keys takes the time.
     little = known(batch * heads * (rows + 8) * keys * head_size <= _LITTLE_WORK)
-    expressible = as_scale_and_bias(site.score) if _from_sdpa(site) else site.nan_rows and not site.sinks
+    expressible = (
+        as_scale_and_bias(site.score) if _from_sdpa(site) else site.nan_rows and not site.sinks
+    )
     return bool(expressible) and (short or little)
 
 
@@ -49,18 +51,30 @@ def attend_inline(site: Site, inputs: Inputs, query: Tensor, key: Tensor, value:
     if (additive := as_scale_and_bias(site.score)) and (_from_sdpa(site) or only_adds):
         scale, _, bias = additive
         mask = None if bias.is_const and bias.value == 0 else table(bias)
-        out = F.scaled_dot_product_attention(query, key, value, mask, site.dropout, scale=scale, enable_gqa=bool(group > 1))
+        out = F.scaled_dot_product_attention(
+            query, key, value, mask, site.dropout, scale=scale, enable_gqa=bool(group > 1)
+        )
         if mask is not None and site.nan_rows and _may_be_infinite(bias):
             out = out.masked_fill(mask.amax(3, keepdim=True) == -math.inf, math.nan)
         return out
     scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.transpose(2, 3)).view(shape)
     own = inputs.another()
     text = Program(own.bind(site.score)).text
-    weights = torch.ops.tiles.tabulate.default(text, own.tensors, own.sizes, shape, scores).softmax(3)
-    weights = F.dropout(weights * table(site.weight) if site.weight else weights, site.dropout, site.dropout > 0)
-    return (weights.to(value.dtype).reshape(*key.shape[:2], -1, shape[3]) @ value).view(*shape[:3], -1)
+    weights = torch.ops.tiles.tabulate.default(text, own.tensors, own.sizes, shape, scores).softmax(
+        3
+    )
+    weights = F.dropout(
+        weights * table(site.weight) if site.weight else weights, site.dropout, site.dropout > 0
+    )
+    return (weights.to(value.dtype).reshape(*key.shape[:2], -1, shape[3]) @ value).view(
+        *shape[:3], -1
+    )
 
 
 def _may_be_infinite(e: Expr) -> bool:
     e = E.without_casts(e)
-    return any(map(_may_be_infinite, e.args[1:])) if e.op == "where" else not (e.is_const and math.isfinite(e.value))
+    return (
+        any(map(_may_be_infinite, e.args[1:]))
+        if e.op == "where"
+        else not (e.is_const and math.isfinite(e.value))
+    )

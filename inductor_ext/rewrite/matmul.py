@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from inductor_ext import vendor
 from inductor_ext.match.reader import Declined
-from inductor_ext.match.state import example, is_plain, name_of
+from inductor_ext.match.state import example, is_builtin, is_plain, name_of
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion
 from inductor_ext.rewrite.emitter import Emitter
@@ -40,8 +40,13 @@ class Product(NamedTuple):
 def find_products(graph: Graph, options: Options) -> Iterator[Product]:
     for node in list(graph.nodes):
         names, out = _ARGUMENTS.get(name_of(node)), example(node)
-        ours = isinstance(node.target, str) or (getattr(node.target, "__module__", None) or "torch").startswith(("torch", "_operator"))
-        if not names or not ours or not node.users or not is_plain(out) or out.dtype not in KERNEL_DTYPES:
+        if (
+            not names
+            or not is_builtin(node)
+            or not node.users
+            or not is_plain(out)
+            or out.dtype not in KERNEL_DTYPES
+        ):
             continue
         if not target_of(out.device) or (out.is_cpu and options.kernels == "auto"):
             continue
@@ -53,9 +58,19 @@ def find_products(graph: Graph, options: Options) -> Iterator[Product]:
         if not all(is_plain(t) and not has_free_unbacked_symbols(t) for t in tensors):
             continue
         x, w = tensors[:2]
-        if w.dim() == 2 and x.dim() >= 1 and out.is_contiguous() and x.numel() != 0 and w.numel() != 0:
+        if (
+            w.dim() == 2
+            and x.dim() >= 1
+            and out.is_contiguous()
+            and x.numel() != 0
+            and w.numel() != 0
+        ):
             rows = math.prod(x.shape[:-1])
-            long = known(rows <= _SMALL_RESULT) and known(out.shape[-1] <= _SMALL_RESULT) and known(x.shape[-1] >= _LONG)
+            long = (
+                known(rows <= _SMALL_RESULT)
+                and known(out.shape[-1] <= _SMALL_RESULT)
+                and known(x.shape[-1] >= _LONG)
+            )
             if known(rows <= _FEW_ROWS) or long:
                 yield product
 
@@ -63,7 +78,10 @@ def find_products(graph: Graph, options: Options) -> Iterator[Product]:
 def rewrite_product(product: Product, emitter: Emitter, options: Options) -> Fusion:
     eager = example(product.node)
     with emitter.before(product.node, eager.requires_grad):
-        x, w, bias = (n and emitter.tensor(emitter.replaced.get(n, n)).to(eager.dtype) for n in product[1:])
+        x, w, bias = (
+            emitter.tensor(emitter.replaced.get(n, n)).to(eager.dtype) if n else None
+            for n in product[1:]
+        )
         assert isinstance(x, Tensor) and isinstance(w, Tensor)
         x, w = x.reshape(-1, x.shape[-1]), w.t() if name_of(product.node) == "linear" else w
         if options.kernels == "auto" and not vendor.beats_blas(x, w, bias):

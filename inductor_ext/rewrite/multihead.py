@@ -94,11 +94,18 @@ def inline_multihead_attention(graph: Graph, outer: state.Autocasts) -> None:
         with state.autocasting(autocasts[call]), emitter.before(call, training):
             args, kwargs = torch.fx.map_arg((call.args, call.kwargs), emitter.tensor)
             result = _BODIES[name_of(call)](*args, **kwargs)
-        pairs = [(call, result)] if isinstance(result, Tensor) else [(pick, result[pick.args[1]]) for pick in call.users]
+        pairs = (
+            [(call, result)]
+            if isinstance(result, Tensor)
+            else [(pick, result[pick.args[1]]) for pick in call.users]
+        )
         for old, new in pairs:
             for user in list(old.users):
                 user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs), lambda n, old=old, new=new: n if n is not old else None if new is None else emitter.node(new)  # type: ignore[misc]
+                    (user.args, user.kwargs),
+                    lambda n, old=old, new=new: (
+                        n if n is not old else None if new is None else emitter.node(new)
+                    ),  # type: ignore[misc]
                 )
             graph.erase_node(old)
         if not call._erased:
@@ -107,6 +114,7 @@ def inline_multihead_attention(graph: Graph, outer: state.Autocasts) -> None:
 
 def _can_inline(call: Node) -> bool:
     tensors = [x for x in map(example, call.all_input_nodes) if isinstance(x, Tensor)]
-    unpacked = isinstance(example(call), Tensor) or all(user.target is operator.getitem for user in call.users)
-    from_torch = (getattr(call.target, "__module__", None) or "torch").startswith("torch")
-    return from_torch and unpacked and all(map(is_plain, tensors))
+    unpacked = isinstance(example(call), Tensor) or all(
+        user.target is operator.getitem for user in call.users
+    )
+    return state.is_builtin(call) and unpacked and all(map(is_plain, tensors))

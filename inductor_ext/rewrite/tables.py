@@ -32,8 +32,20 @@ def _depends_on_lag_alone(e: Expr) -> bool:
 class Inputs:
     """The tensors and sizes of one op, at the emitter's position."""
 
-    def __init__(self, reader: Reader, captures: Captures, emitter: Emitter, position: Node, tables: dict[Any, Node]) -> None:
-        self.reader, self.captures, self.emitter, self.position = reader, captures, emitter, position
+    def __init__(
+        self,
+        reader: Reader,
+        captures: Captures,
+        emitter: Emitter,
+        position: Node,
+        tables: dict[Any, Node],
+    ) -> None:
+        self.reader, self.captures, self.emitter, self.position = (
+            reader,
+            captures,
+            emitter,
+            position,
+        )
         self.device = example(position).device
         self.tables = tables  # shared by the graph's sites
         self.tensors: list[Tensor] = []
@@ -57,12 +69,14 @@ class Inputs:
         return len(self.tensors) - 1
 
     def bind(self, root: Expr, shape: list[int] | None = None) -> Expr:
-        """With the scores' `shape`, reads that need a gradient or repeat along diagonals become tables."""
+        """Given the scores' `shape`, learned and relative-position reads become tables."""
         done: dict[Expr, Expr] = {}
 
         def visit(e: Expr) -> Expr:
             if e not in done:
-                done[e] = (shape and self._as_table(e, shape)) or self._renumber(E.rebuild(e, tuple(map(visit, e.args))))
+                done[e] = (shape and self._as_table(e, shape)) or self._renumber(
+                    E.rebuild(e, tuple(map(visit, e.args)))
+                )
             return done[e]
 
         return visit(root)
@@ -77,7 +91,11 @@ class Inputs:
             return e
         source = self.captures.tensors[e.value]
         if e.value not in self._slots:
-            tensor = self.fetch(source) if isinstance(source, Read) else torch.scalar_tensor(source, dtype=e.dtype, device=self.device)
+            tensor = (
+                self.fetch(source)
+                if isinstance(source, Read)
+                else torch.scalar_tensor(source, dtype=e.dtype, device=self.device)
+            )
             self._slots[e.value] = self.add(tensor, self._name(e))
         return E.load(self._slots[e.value], e.args, e.dtype, e.op)
 
@@ -87,18 +105,32 @@ class Inputs:
         if not isinstance(source, Read):
             return "computed"
         node = source.node
-        while name_of(node) and node.name.startswith(name_of(node)) and node.all_input_nodes and name_of(node) not in PRODUCT_NAMES:
+        while (
+            name_of(node)
+            and node.name.startswith(name_of(node))
+            and node.all_input_nodes
+            and name_of(node) not in PRODUCT_NAMES
+        ):
             node = node.all_input_nodes[0]
         name = node.name
-        return name.removeprefix("l_").removeprefix("kwargs_").split("parameters_")[-1].split("buffers_")[-1].strip("_")
+        return (
+            name.removeprefix("l_")
+            .removeprefix("kwargs_")
+            .split("parameters_")[-1]
+            .split("buffers_")[-1]
+            .strip("_")
+        )
 
     def _as_table(self, e: Expr, shape: list[int]) -> Expr | None:
         core = E.without_casts(e)
         source = self.captures.tensors[core.value] if core.op in E.LOADS else None
-        is_bias = isinstance(source, Read) and core.dtype.is_floating_point and e.dtype.is_floating_point
+        is_bias = (
+            isinstance(source, Read) and core.dtype.is_floating_point and e.dtype.is_floating_point
+        )
         is_bucket = e.op == "cast" and e.dtype == torch.int64 and not e.reads & {"score", *E.LOADS}
         by_lag = (is_bias or is_bucket) and e.is_square and _depends_on_lag_alone(e)
-        if not by_lag and not (is_bias and e is core and torch.is_grad_enabled() and example(source.node).requires_grad):  # type: ignore[union-attr]
+        learned = isinstance(source, Read) and example(source.node).requires_grad
+        if not by_lag and not (learned and e is core and torch.is_grad_enabled()):
             return None
         index = [axis if axis.op in e.reads else E.ZERO for axis in E.AXES]
         sizes = [1 if i is E.ZERO else n for i, n in zip(index, shape)]
@@ -106,7 +138,10 @@ class Inputs:
         if by_lag:
             last_row = self.captures.number(shape[2] - 1)
             content = E.substitute(e, {E.Q: last_row})
-            index[2:], sizes[2:] = [E.ZERO, E.lag(self.bind(last_row))], [1, shape[2] + shape[3] - 1]
+            index[2:], sizes[2:] = (
+                [E.ZERO, E.lag(self.bind(last_row))],
+                [1, shape[2] + shape[3] - 1],
+            )
         table = self.tabulate(content, sizes).to(e.dtype)
         return E.load(self.add(table, self._name(core)), index, e.dtype, "table")
 
@@ -116,7 +151,9 @@ class Inputs:
             inner = self.another()
             text = Program(inner.bind(content)).text
             tensors = inner.tensors or [torch.empty(0, device=self.device)]
-            self.tables[key] = self.emitter.node(torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape))
+            self.tables[key] = self.emitter.node(
+                torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape)
+            )
         return self.emitter.tensor(self.tables[key])
 
 

@@ -64,7 +64,10 @@ def _repair_launches(interpreter: Any) -> None:
 
     def atomic(self: Any, op: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
         """It would read a mask that is smaller than the pointers without broadcasting it."""
-        values, mask = (interpreter.TensorHandle(np.broadcast_to(x.data, pointers.data.shape).copy(), x.dtype) for x in (values, mask))
+        values, mask = (
+            interpreter.TensorHandle(np.broadcast_to(x.data, pointers.data.shape).copy(), x.dtype)
+            for x in (values, mask)
+        )
         return plain_atomic(self, op, pointers, values, mask, *rest)
 
     plain_atomic = interpreter.InterpreterBuilder.create_atomic_rmw
@@ -84,7 +87,11 @@ def _repair_bfloat16(interpreter: Any) -> None:
         return isinstance(x, handle) and x.dtype.scalar == tl.bfloat16
 
     def widen(x: Any) -> Any:
-        return handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_bfloat16(x) else x
+        return (
+            handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+            if is_bfloat16(x)
+            else x
+        )
 
     def narrow(data: np.ndarray) -> Any:
         return handle(torch.tensor(data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
@@ -103,7 +110,9 @@ def _repair_bfloat16(interpreter: Any) -> None:
         return handle((product + acc.data).astype(acc.data.dtype), acc.dtype.scalar)
 
     cast = builder.cast_impl
-    builder.cast_impl = lambda self, x, to: narrow(widen(x).data) if to.scalar == tl.bfloat16 else cast(self, widen(x), to)
+    builder.cast_impl = lambda self, x, to: (
+        narrow(widen(x).data) if to.scalar == tl.bfloat16 else cast(self, widen(x), to)
+    )
     builder.get_bf16 = lambda self, value: narrow(np.array([value], np.float32))
     builder.create_dot = in_float32(dot, rounds=False)
     builder.binary_op = in_float32(builder.binary_op, rounds=True)
@@ -142,16 +151,29 @@ def _provide_libdevice(interpreter: Any) -> None:
 
     def emulate(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            tensors = [x if isinstance(x, tl.tensor) else interpreter.interpreter_semantic.to_tensor(x) for x in args]
+            tensors = [
+                x if isinstance(x, tl.tensor) else interpreter.interpreter_semantic.to_tensor(x)
+                for x in args
+            ]
             found = function(*(torch.tensor(x.handle.data) for x in tensors))
-            dtype = types.get(found.dtype) or (tl.float64 if found.dtype == torch.float64 else tl.float32)
-            kind = tl.block_type(dtype, list(found.shape)) if any(x.type.is_block() for x in tensors) else dtype
+            dtype = types.get(found.dtype) or (
+                tl.float64 if found.dtype == torch.float64 else tl.float32
+            )
+            kind = (
+                tl.block_type(dtype, list(found.shape))
+                if any(x.type.is_block() for x in tensors)
+                else dtype
+            )
             return tl.tensor(interpreter.TensorHandle(found.numpy(), dtype), kind)
 
         return call
 
     for name in [name for name in vars(libdevice) if not name.startswith("_")]:
         alias = _ALIASES.get(name, name)
-        function = _COMPOSED.get(name) or getattr(torch, alias, None) or getattr(torch.special, alias, None)
+        function = (
+            _COMPOSED.get(name)
+            or getattr(torch, alias, None)
+            or getattr(torch.special, alias, None)
+        )
         if callable(function):
             setattr(libdevice, name, emulate(function))

@@ -57,7 +57,9 @@ def _inspect(kernel: Any) -> Compiled:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+            usage = subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+            )
         assembly, patterns = kernel.asm["ptx"], (r"REG:(\d+)", r"STACK:(\d+)")
     else:
         assembly = usage = kernel.asm["amdgcn"]
@@ -81,7 +83,9 @@ def compile_kernels(arch: str, function: Callable[[], Any]) -> list[Compiled]:
 
     def compile_only(kernel: eager.Kernel, tensors: Any) -> None:
         options = {"num_warps": kernel.launch.warps, "num_stages": kernel.launch.stages}
-        found.append(_inspect(kernel.function.warmup(*kernel.arguments(tensors), grid=(1,), **options)))
+        found.append(
+            _inspect(kernel.function.warmup(*kernel.arguments(tensors), grid=(1,), **options))
+        )
 
     with _standing_in(arch, "cpu"), mock.patch.object(eager.Kernel, "__call__", compile_only):
         function()
@@ -92,9 +96,12 @@ class _Generated(BaseException):
     """Carries the generated module out of the compiler, past its handlers."""
 
 
-def compile_templates(arch: str, function: Callable[..., Any], *examples: torch.Tensor, **options: Any) -> list[Compiled]:
+def compile_templates(
+    arch: str, function: Callable[..., Any], *examples: torch.Tensor, **options: Any
+) -> list[Compiled]:
     """Compile `function` with our backend, for GPU tensors like `examples`; then its templates."""
     from torch._dynamo.device_interface import CudaInterface
+    from torch._inductor import config
     from torch._inductor.graph import GraphLowering
     from torch._inductor.runtime import triton_helpers
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -123,20 +130,33 @@ def compile_templates(arch: str, function: Callable[..., Any], *examples: torch.
     with _standing_in(arch, "cuda"), contextlib.ExitStack() as stack:
         for stand_in in stand_ins:
             stack.enter_context(mock.patch.object(*stand_in))
-        stack.enter_context(torch.compiler.config.patch(force_disable_caches=True))
-        stack.enter_context(torch._inductor.config.patch(joint_graph_constant_folding=False))
+        stack.enter_context(config.patch(force_disable_caches=True))
+        stack.enter_context(config.patch(joint_graph_constant_folding=False))
         with FakeTensorMode(shape_env=ShapeEnv()):
-            args = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda:0") for x in examples]
+            args = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda:0")
+                for x in examples
+            ]
         torch.compiler.reset()
         try:
-            torch.compile(function, backend="tiles", fullgraph=True, options={"tiles.kernels": "triton"}, **options)(*args)
+            torch.compile(
+                function,
+                backend="tiles",
+                fullgraph=True,
+                options={"tiles.kernels": "triton"},
+                **options,
+            )(*args)
         except _Generated as generated:
             kernels = dict(compat.kernels_in(generated.args[0]))
-        return [_compile_template(kernel, arch) for name, kernel in kernels.items() if "_tem_" in name]
+        return [
+            _compile_template(kernel, arch) for name, kernel in kernels.items() if "_tem_" in name
+        ]
 
 
 def _compile_template(kernel: Any, arch: str) -> Compiled:
     meta, (config,) = kernel.triton_meta, kernel.configs
-    source = triton.compiler.ASTSource(kernel.fn, meta["signature"], meta["constants"], meta["configs"][0])
+    source = triton.compiler.ASTSource(
+        kernel.fn, meta["signature"], meta["constants"], meta["configs"][0]
+    )
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     return _inspect(triton.compile(source, StandInDriver(arch).get_current_target(), options))

@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 
 import torch_tiles
-from tests.helpers import DEVICE, DTYPES, arange, assert_accurate, coin, observe, plain_attention, qkv, randn
+from tests.helpers import (
+    DEVICE,
+    DTYPES,
+    arange,
+    assert_accurate,
+    coin,
+    observe,
+    plain_attention,
+    qkv,
+    randn,
+)
 from torch_tiles import attention
 
 
@@ -79,7 +89,10 @@ def test_grouped_heads(heads, rows):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [1, 8])
 def test_decoding_splits_the_keys(rows, dtype):
-    query, (key, value) = randn(1, 4, rows, 64, dtype=dtype), qkv(1, 1500, 64, (1, 1), dtype=dtype)[1:]
+    query, (key, value) = (
+        randn(1, 4, rows, 64, dtype=dtype),
+        qkv(1, 1500, 64, (1, 1), dtype=dtype)[1:],
+    )
     check(query, key, value, enable_gqa=True)
     check(query, key, value, arange(1500) < 100, enable_gqa=True)
     check(query, key, value, torch.full((1500,), -1e30, device=DEVICE), enable_gqa=True)
@@ -88,12 +101,21 @@ def test_decoding_splits_the_keys(rows, dtype):
 @pytest.mark.parametrize("rows", [1, 70])
 def test_sinks(rows):
     def with_sinks(function):
-        return lambda q, k, v, sinks: function(q, k, v, sinks=sinks, is_causal=True, query_offset=-2 if rows > 1 else 500)
+        return lambda q, k, v, sinks: function(
+            q, k, v, sinks=sinks, is_causal=True, query_offset=-2 if rows > 1 else 500
+        )
 
-    assert_accurate(with_sinks(attention), with_sinks(plain_attention), *qkv(rows, 600, grad=True), randn(2, grad=True))
+    assert_accurate(
+        with_sinks(attention),
+        with_sinks(plain_attention),
+        *qkv(rows, 600, grad=True),
+        randn(2, grad=True),
+    )
 
 
-@pytest.mark.parametrize("leads", [[()] * 3, [(3,)] * 3, [(2, 3, 2)] * 3, [(2, 1), (3,), (1, 1)]], ids=str)
+@pytest.mark.parametrize(
+    "leads", [[()] * 3, [(3,)] * 3, [(2, 3, 2)] * 3, [(2, 1), (3,), (1, 1)]], ids=str
+)
 def test_ranks_and_broadcasting(leads):
     check(*(randn(*lead, n, 8, grad=True) for lead, n in zip(leads, (5, 9, 9))), coin(5, 9))
 
@@ -102,7 +124,12 @@ def test_ranks_and_broadcasting(leads):
 def test_strided_inputs_are_not_read_past(dtype):
     def inside_nan(length, step):
         padded = torch.full((2, 200, 3, 70), math.nan, dtype=dtype, device=DEVICE)
-        return padded[:, 1 : length + 1, :2, 1 : 1 + 24 * step : step].normal_().transpose(1, 2).requires_grad_()
+        return (
+            padded[:, 1 : length + 1, :2, 1 : 1 + 24 * step : step]
+            .normal_()
+            .transpose(1, 2)
+            .requires_grad_()
+        )
 
     check(inside_nan(70, 1), inside_nan(150, 2), inside_nan(150, 1))
 
@@ -120,7 +147,9 @@ def test_empty_inputs(rows, keys, batch):
 
 def test_float64():
     args = qkv(dtype=torch.float64, grad=True)
-    found, wanted = (observe(partial(f, window=(40, 0)), args) for f in (attention, plain_attention))
+    found, wanted = (
+        observe(partial(f, window=(40, 0)), args) for f in (attention, plain_attention)
+    )
     torch.testing.assert_close(found, wanted, rtol=1e-12, atol=1e-12)
 
 
@@ -142,14 +171,23 @@ def test_state_is_the_maximum_and_the_sum():
 def test_shards_merge_in_values_and_gradients():
     def sharded(query, key, value):
         shards = [
-            attention(query, key[:, :, a:b], value[:, :, a:b], is_causal=True, query_offset=-a, return_state=True)
+            attention(
+                query,
+                key[:, :, a:b],
+                value[:, :, a:b],
+                is_causal=True,
+                query_offset=-a,
+                return_state=True,
+            )
             for a, b in [(0, 30), (30, 100), (100, 150)]
         ]
         out, state = torch_tiles.merge_attention(*zip(*shards))
         return out, state.lse
 
     def whole(query, key, value):
-        logits = (query @ key.mT * 32**-0.5).masked_fill(arange(150) > arange(70)[:, None], -math.inf)
+        logits = (query @ key.mT * 32**-0.5).masked_fill(
+            arange(150) > arange(70)[:, None], -math.inf
+        )
         return logits.softmax(-1) @ value, logits.logsumexp(-1)
 
     assert_accurate(sharded, whole, *qkv(grad=True))
@@ -163,7 +201,10 @@ def test_one_input_needs_a_gradient(needed):
 
 
 def test_same_bits_every_time():
-    args = [*qkv(130, 700, dtype=torch.float16, grad=True), randn(700, dtype=torch.float16, grad=True)]
+    args = [
+        *qkv(130, 700, dtype=torch.float16, grad=True),
+        randn(700, dtype=torch.float16, grad=True),
+    ]
     assert all(map(torch.equal, observe(attention, args), observe(attention, args)))
 
 
@@ -187,7 +228,9 @@ class TestDropout:
         first, second = self.kept(), self.kept()
         assert abs(first.mean() - 0.75) < 0.006
         for other in (second, first.mT, *(first.roll(1, axis) for axis in range(4))):
-            assert abs(torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1]) < 0.025
+            assert (
+                abs(torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1]) < 0.025
+            )
 
     def test_follows_the_seed(self):
         first = self.kept()

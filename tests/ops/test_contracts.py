@@ -19,13 +19,28 @@ def tile_and_finish(scores, m, l):
 
 
 CALLS = {
-    "attention": lambda: (partial(tiles.attention, is_causal=True, softcap=5.0), qkv(5, 9, 8, grad=True)),
+    "attention": lambda: (
+        partial(tiles.attention, is_causal=True, softcap=5.0),
+        qkv(5, 9, 8, grad=True),
+    ),
     "masked attention": lambda: (tiles.attention, [*qkv(5, 300, 8, grad=True), coin(2, 1, 5, 300)]),
-    "softmax": lambda: (lambda x, bias: tiles.softmax(x, mask=bias, scale=0.5), [randn(2, 5, 9, grad=True), randn(2, 1, 9, grad=True)]),
-    "softmax_tile": lambda: (tile_and_finish, [randn(*shape, grad=True) for shape in ((2, 5, 9), (2, 5), (2, 5))]),
-    "plane_vec_matmul": lambda: (tiles.plane_vec_matmul, [randn(*shape, grad=True) for shape in ((2, 3, 9), (2, 9, 5), (2, 1, 5))]),
-    "split_k_relay": lambda: (partial(tiles.split_k_relay, splits=2), [randn(2, 3, 200, grad=True), randn(2, 200, 5, grad=True)]),
-}  # fmt: skip
+    "softmax": lambda: (
+        lambda x, bias: tiles.softmax(x, mask=bias, scale=0.5),
+        [randn(2, 5, 9, grad=True), randn(2, 1, 9, grad=True)],
+    ),
+    "softmax_tile": lambda: (
+        tile_and_finish,
+        [randn(*shape, grad=True) for shape in ((2, 5, 9), (2, 5), (2, 5))],
+    ),
+    "plane_vec_matmul": lambda: (
+        tiles.plane_vec_matmul,
+        [randn(*shape, grad=True) for shape in ((2, 3, 9), (2, 9, 5), (2, 1, 5))],
+    ),
+    "split_k_relay": lambda: (
+        partial(tiles.split_k_relay, splits=2),
+        [randn(2, 3, 200, grad=True), randn(2, 200, 5, grad=True)],
+    ),
+}
 
 
 @pytest.fixture(params=CALLS)
@@ -47,13 +62,24 @@ def test_opcheck(call):
     assert seen
     for op, args in seen:
         learns = "backward" not in op.name()
-        torch.library.opcheck(op, tree_map_only(torch.Tensor, lambda x, learns=learns: x.detach().requires_grad_(x.requires_grad and learns), args))
+        torch.library.opcheck(
+            op,
+            tree_map_only(
+                torch.Tensor,
+                lambda x, learns=learns: x.detach().requires_grad_(x.requires_grad and learns),
+                args,
+            ),
+        )
 
 
-@pytest.mark.parametrize("backend, dynamic", [("inductor", False), ("tiles", False), ("tiles", True)])
+@pytest.mark.parametrize(
+    "backend, dynamic", [("inductor", False), ("tiles", False), ("tiles", True)]
+)
 def test_compiles_whole(call, backend, dynamic):
     function, args = call
-    compiled = torch.compile(lambda *xs: function(*xs), backend=backend, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        lambda *xs: function(*xs), backend=backend, fullgraph=True, dynamic=dynamic
+    )
     torch.testing.assert_close(observe(compiled, args), observe(function, args))
 
 
@@ -124,12 +150,32 @@ def attend(**options):
 @pytest.mark.parametrize(
     "bad, error, message",
     [
-        (lambda: tiles.attention(ones(8), ones(6, 8), ones(6, 8)), ValueError, r"query needs at least 2 .*\[8\]"),
+        (
+            lambda: tiles.attention(ones(8), ones(6, 8), ones(6, 8)),
+            ValueError,
+            r"query needs at least 2 .*\[8\]",
+        ),
         (lambda: tiles.attention(ones(5, 8), ones(6, 7), ones(6, 8)), ValueError, r"key \[6, 7\]"),
-        (lambda: tiles.attention(ones(5, 8), ones(6, 8).half(), ones(6, 8)), TypeError, "key torch.float16"),
-        (lambda: tiles.attention(ones(5, 8), ones(6, 8, device="meta"), ones(6, 8)), ValueError, "key is on meta"),
-        (lambda: tiles.attention(ones(4, 5, 8), ones(2, 6, 8), ones(2, 6, 8)), ValueError, "enable_gqa is off"),
-        (lambda: tiles.attention(ones(4, 5, 8), ones(3, 6, 8), ones(3, 6, 8), enable_gqa=True), ValueError, "3 heads must divide"),
+        (
+            lambda: tiles.attention(ones(5, 8), ones(6, 8).half(), ones(6, 8)),
+            TypeError,
+            "key torch.float16",
+        ),
+        (
+            lambda: tiles.attention(ones(5, 8), ones(6, 8, device="meta"), ones(6, 8)),
+            ValueError,
+            "key is on meta",
+        ),
+        (
+            lambda: tiles.attention(ones(4, 5, 8), ones(2, 6, 8), ones(2, 6, 8)),
+            ValueError,
+            "enable_gqa is off",
+        ),
+        (
+            lambda: tiles.attention(ones(4, 5, 8), ones(3, 6, 8), ones(3, 6, 8), enable_gqa=True),
+            ValueError,
+            "3 heads must divide",
+        ),
         (lambda: attend(attn_mask=ones(5, 7)), ValueError, r"attn_mask of shape \[5, 7\]"),
         (lambda: attend(attn_mask=ones(5, 6).long()), TypeError, "attn_mask .* torch.int64"),
         (lambda: attend(dropout_p=1.5), ValueError, "dropout_p .* 1.5"),
@@ -142,14 +188,30 @@ def attend(**options):
         (lambda: tiles.softmax(ones(2, 3).long()), TypeError, "scores .* torch.int64"),
         (lambda: tiles.softmax(ones(2, 3), mask=ones(4, 2, 3)), ValueError, "mask of shape"),
         (lambda: tiles.softmax(ones(2, 3), out_dtype=torch.int8), TypeError, "out_dtype"),
-        (lambda: tiles.softmax_tile(ones(2, 3), (ones(3), ones(2))), ValueError, r"state.m .*\[3\]"),
+        (
+            lambda: tiles.softmax_tile(ones(2, 3), (ones(3), ones(2))),
+            ValueError,
+            r"state.m .*\[3\]",
+        ),
         (lambda: tiles.softmax_tile(ones(2, 3), origin=(0, -1)), ValueError, "origin"),
-        (lambda: tiles.plane_vec_matmul(ones(2, 3), ones(4, 5)), ValueError, r"x \[2, 3\] and w \[4, 5\]"),
-        (lambda: tiles.plane_vec_matmul(ones(2, 3), ones(3, 5), ones(4)), ValueError, "bias of shape"),
+        (
+            lambda: tiles.plane_vec_matmul(ones(2, 3), ones(4, 5)),
+            ValueError,
+            r"x \[2, 3\] and w \[4, 5\]",
+        ),
+        (
+            lambda: tiles.plane_vec_matmul(ones(2, 3), ones(3, 5), ones(4)),
+            ValueError,
+            "bias of shape",
+        ),
         (lambda: tiles.split_k_relay(ones(2, 3), ones(3, 5), splits=0), ValueError, "splits .* 0"),
-        (lambda: tiles.split_k_relay(ones(2, 3), ones(3, 5), spread="wide"), ValueError, "spread .* 'wide'"),
+        (
+            lambda: tiles.split_k_relay(ones(2, 3), ones(3, 5), spread="wide"),
+            ValueError,
+            "spread .* 'wide'",
+        ),
     ],
-)  # fmt: skip
+)
 def test_bad_input_is_named(bad, error, message):
     with pytest.raises(error, match=message):
         bad()

@@ -30,7 +30,9 @@ def test_only_tiles_with_a_visible_key_are_visited(name, monkeypatch):
     from torch_tiles.kernels import attention_tiles, eager
     from torch_tiles.tile import attention, attention_backward
 
-    monkeypatch.setattr(attention_tiles, "choose", lambda *_: attention_tiles.Tiles(TILE, TILE, 4, 1))
+    monkeypatch.setattr(
+        attention_tiles, "choose", lambda *_: attention_tiles.Tiles(TILE, TILE, 4, 1)
+    )
     monkeypatch.setattr(eager, "prepare", eager.prepare.__wrapped__)
     visits = collections.Counter()
     for module in (attention, attention_backward):
@@ -41,6 +43,9 @@ def test_only_tiles_with_a_visible_key_are_visited(name, monkeypatch):
 
         monkeypatch.setattr(module, "read_pair", counting)
     options, visible = masks()[name]
-    observe(lambda *args: torch_tiles.attention(*args, **options), qkv(LENGTH, LENGTH, 16, (1, 1), grad=True))
+    observe(
+        lambda *args: torch_tiles.attention(*args, **options),
+        qkv(LENGTH, LENGTH, 16, (1, 1), grad=True),
+    )
     wanted = int(torch.max_pool2d(visible[None].float(), TILE, ceil_mode=True).sum())
     assert (visits[attention], visits[attention_backward]) == (wanted, 2 * wanted)

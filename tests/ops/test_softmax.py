@@ -13,7 +13,9 @@ def plain(scores, mask=None, *, scale=1.0, causal=False):
     if mask is not None:
         logits = logits.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else logits + mask
     if causal:
-        logits = logits.masked_fill(arange(scores.size(-1)) > arange(scores.size(-2))[:, None], -math.inf)
+        logits = logits.masked_fill(
+            arange(scores.size(-1)) > arange(scores.size(-2))[:, None], -math.inf
+        )
     return plain_softmax(logits)
 
 
@@ -27,10 +29,19 @@ def check(*args, **options):
 @pytest.mark.smoke
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_scale_and_both_masks(dtype):
-    check(randn(2, 3, 37, 50, dtype=dtype, grad=True), coin(2, 1, 37, 50, heads=0.4), scale=0.3, causal=True)
+    check(
+        randn(2, 3, 37, 50, dtype=dtype, grad=True),
+        coin(2, 1, 37, 50, heads=0.4),
+        scale=0.3,
+        causal=True,
+    )
 
 
-@pytest.mark.parametrize("shape", [(1,), (3, 1), (5, 1000), (2, 40000), (1, 1000000), (2, 3, 2, 4, 9), (0, 4), (4, 0)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1,), (3, 1), (5, 1000), (2, 40000), (1, 1000000), (2, 3, 2, 4, 9), (0, 4), (4, 0)],
+    ids=str,
+)
 def test_shapes(shape):
     check(randn(*shape, grad=True))
 
@@ -46,7 +57,9 @@ def test_a_long_row_that_is_fully_masked():
 
 def test_finite_fills_give_the_mean():
     fill = torch.full((7,), torch.finfo(torch.float32).min, device=DEVICE)
-    torch.testing.assert_close(softmax(randn(3, 7), mask=fill), torch.full((3, 7), 1 / 7, device=DEVICE))
+    torch.testing.assert_close(
+        softmax(randn(3, 7), mask=fill), torch.full((3, 7), 1 / 7, device=DEVICE)
+    )
 
 
 def test_out_dtype():
@@ -69,7 +82,10 @@ def test_tiles_add_up_to_the_whole(dtype):
 
     def whole(scores, values, mask):
         rows, columns = arange(20, 50)[:, None], arange(48)
-        return plain(scores, mask & (rows >= columns) & (rows < 44) & (columns < 41), scale=0.5) @ values
+        return (
+            plain(scores, mask & (rows >= columns) & (rows < 44) & (columns < 41), scale=0.5)
+            @ values
+        )
 
     args = randn(2, 30, 48, dtype=dtype, grad=True), randn(48, 8, dtype=dtype, grad=True)
     if dtype == torch.float64:

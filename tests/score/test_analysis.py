@@ -28,17 +28,25 @@ def data(axis):
 
 
 terms = st.recursive(
-    st.sampled_from([Q, K, K - Q, data(Q), data(K), E.size(0)]) | st.integers(-300, 300).map(E.const),
+    st.sampled_from([Q, K, K - Q, data(Q), data(K), E.size(0)])
+    | st.integers(-300, 300).map(E.const),
     lambda inner: (
         st.builds(E.apply, st.sampled_from(["add", "sub", "minimum", "maximum"]), inner, inner)
-        | st.builds(E.apply, st.sampled_from(["mul", "floordiv", "mod"]), inner, st.sampled_from([-3, 2, 50]))
+        | st.builds(
+            E.apply,
+            st.sampled_from(["mul", "floordiv", "mod"]),
+            inner,
+            st.sampled_from([-3, 2, 50]),
+        )
         | st.builds(E.apply, st.just("abs"), inner)
     ),
     max_leaves=3,
 )
 predicates = st.recursive(
     st.builds(E.apply, st.sampled_from(["lt", "le", "eq", "ne"]), terms, terms),
-    lambda inner: st.builds(E.apply, st.sampled_from(["and", "or"]), inner, inner) | inner.map(lambda p: ~p),
+    lambda inner: (
+        st.builds(E.apply, st.sampled_from(["and", "or"]), inner, inner) | inner.map(lambda p: ~p)
+    ),
     max_leaves=3,
 )
 
@@ -64,23 +72,43 @@ def test_tile_states_are_safe(predicate):
 
 
 def test_spans_of_common_masks():
-    masks = [K <= Q, K - Q <= E.size(0), E.apply("abs", Q - K) < 8, E.apply("eq", Q // 32, K // 32), (K <= Q) | (K < 10), K <= data(Q)]  # fmt: skip
-    lines = [f"{describe(mask)}:  " + " .. ".join(describe(end) if end else "" for end in solve(mask, K)) for mask in masks]
-    assert_expected_inline("\n".join(lines), """\
+    masks = [
+        K <= Q,
+        K - Q <= E.size(0),
+        E.apply("abs", Q - K) < 8,
+        E.apply("eq", Q // 32, K // 32),
+        (K <= Q) | (K < 10),
+        K <= data(Q),
+    ]
+    lines = [
+        f"{describe(mask)}:  " + " .. ".join(describe(end) if end else "" for end in solve(mask, K))
+        for mask in masks
+    ]
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 k <= q:   .. q + 1
 k - q <= n0:   .. q + n0 + 1
 abs(q - k) < 8:  q - 7 .. q + 8
 q // 32 == k // 32:  (q // 32) * 32 .. (q // 32) * 32 + 32
 (k <= q) | (k < 10):   .. maximum(q + 1, 10)
-k <= t0[q]:   .. t0[q] + 1""")
+k <= t0[q]:   .. t0[q] + 1""",
+    )
     assert solve((K < 4) | (Q - K < 8), K) is None
 
 
-@pytest.mark.parametrize("name", [name for name, op in OPERATIONS.items() if op.derivative and name != "where"])
+@pytest.mark.parametrize(
+    "name", [name for name, op in OPERATIONS.items() if op.derivative and name != "where"]
+)
 def test_derivatives(name):
-    x, table = (torch.rand(1, 1, 4, 5, dtype=torch.float64).add(0.1).requires_grad_() for _ in range(2))
+    x, table = (
+        torch.rand(1, 1, 4, 5, dtype=torch.float64).add(0.1).requires_grad_() for _ in range(2)
+    )
     leaves = E.score(torch.float64), E.load(0, E.AXES, torch.float64)
     root = E.apply(name, *leaves[: OPERATIONS[name].arity]) * leaves[1]
     box, upstream = Box.whole(x.shape, [table], [], x.device), torch.rand_like(x)
     wanted = torch.autograd.grad(evaluate(root, box, score=x), (x, table), upstream)
-    torch.testing.assert_close([evaluate(g, box, score=x, upstream=upstream) for g in gradients(root, leaves)], list(wanted))
+    torch.testing.assert_close(
+        [evaluate(g, box, score=x, upstream=upstream) for g in gradients(root, leaves)],
+        list(wanted),
+    )

@@ -22,7 +22,10 @@ VERSION_1 = (
 
 def test_version_1_opens_and_round_trips():
     program = parse(VERSION_1)
-    assert describe(program.score) == "where(k <= q + n0, tanh(score * 0.125) + t0[h, k - q + 7], -inf)"
+    assert (
+        describe(program.score)
+        == "where(k <= q + n0, tanh(score * 0.125) + t0[h, k - q + 7], -inf)"
+    )
     assert (describe(program.weight), program.nan_rows) == ("t1[b]", True)
     assert program.text == VERSION_1
 
@@ -37,10 +40,15 @@ def test_version_1_opens_and_round_trips():
         ("tiles-score 1; score f32; q i64; add f32 %0 %1; return nan %2", "add does not take"),
         ("tiles-score 1; score f32; load f32 -1; return nan %1", "no such operation"),
         ("tiles-score 1; score f32; exp f32 %0", "expected a return"),
-        ("tiles-score 1; score f32; " + "".join(f"exp f32 %{i}; " for i in range(300)) + "return nan %300", "deeper"),
+        (
+            "tiles-score 1; score f32; "
+            + "".join(f"exp f32 %{i}; " for i in range(300))
+            + "return nan %300",
+            "deeper",
+        ),
     ],
     ids=range(8),
-)  # fmt: skip
+)
 def test_malformed_text_is_refused(text, cause):
     with pytest.raises(ValueError, match=cause):
         parse(text)
@@ -48,7 +56,12 @@ def test_malformed_text_is_refused(text, cause):
 
 @pytest.mark.once
 @settings(max_examples=1500, derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 90), st.sampled_from(VERSION_1.split(" ")) | st.text(max_size=3)), max_size=3))
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 90), st.sampled_from(VERSION_1.split(" ")) | st.text(max_size=3)),
+        max_size=3,
+    )
+)
 def test_damaged_text_is_refused_or_well_formed(edits):
     words = VERSION_1.split(" ")
     for place, word in edits:

@@ -9,7 +9,10 @@ import torch_tiles as tiles
 from tests.helpers import DEVICE, observe
 
 targets = pytest.importorskip("inductor_ext.testing.targets")
-pytestmark = [pytest.mark.once, pytest.mark.skipif(DEVICE == "cuda", reason="stands in for the driver")]
+pytestmark = [
+    pytest.mark.once,
+    pytest.mark.skipif(DEVICE == "cuda", reason="stands in for the driver"),
+]
 ARCHITECTURES = ["sm80", "sm90", "sm100", "gfx942"]
 
 
@@ -19,13 +22,22 @@ def empty(*shape, dtype=torch.bfloat16, grad=False):
 
 def assert_fit(arch, kernels, count):
     assert len(kernels) == count
-    assert all(kernel.shared_bytes <= targets.TARGETS[arch].shared_bytes for kernel in kernels), [k[:2] for k in kernels]
+    assert all(kernel.shared_bytes <= targets.TARGETS[arch].shared_bytes for kernel in kernels), [
+        k[:2] for k in kernels
+    ]
 
 
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
-@pytest.mark.parametrize("dtype, size", [(torch.bfloat16, 128), (torch.float16, 256), (torch.float32, 64), (torch.float32, 256)], ids=str)
+@pytest.mark.parametrize(
+    "dtype, size",
+    [(torch.bfloat16, 128), (torch.float16, 256), (torch.float32, 64), (torch.float32, 256)],
+    ids=str,
+)
 def test_attention_with_a_dense_mask_forward_and_backward(arch, dtype, size):
-    args = [*(empty(8, 16, 2048, size, dtype=dtype, grad=True) for _ in range(3)), empty(2048, 2048, dtype=dtype)]
+    args = [
+        *(empty(8, 16, 2048, size, dtype=dtype, grad=True) for _ in range(3)),
+        empty(2048, 2048, dtype=dtype),
+    ]
 
     def step():
         out = tiles.attention(*args)
@@ -53,15 +65,23 @@ def test_the_other_kernels(arch, dtype):
 
 def test_the_relay_acquires_and_releases_without_float_atomics():
     weight = empty(4096, 4096)
-    (kernel,) = targets.compile_kernels("sm90", lambda: tiles.split_k_relay(weight, weight, splits=4))
-    assert all(word in kernel.assembly for word in ("gpu.acq_rel", "acquire", "gpu.release", "ld.global.cg"))
+    (kernel,) = targets.compile_kernels(
+        "sm90", lambda: tiles.split_k_relay(weight, weight, splits=4)
+    )
+    assert all(
+        word in kernel.assembly
+        for word in ("gpu.acq_rel", "acquire", "gpu.release", "ld.global.cg")
+    )
     assert not [line for line in kernel.assembly.splitlines() if "atom." in line and "f32" in line]
 
 
 def test_float32_uses_tf32_only_if_allowed(request):
     def uses_tf32():
         args = [empty(1, 1, 128, 64, dtype=torch.float32, grad=True)] * 3
-        return [".tf32" in k.assembly for k in targets.compile_kernels("sm80", lambda: observe(tiles.attention, args))]
+        return [
+            ".tf32" in k.assembly
+            for k in targets.compile_kernels("sm80", lambda: observe(tiles.attention, args))
+        ]
 
     assert uses_tf32() == [False] * 3
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
@@ -77,7 +97,9 @@ def causal(q, k, v):
 @pytest.mark.smoke
 @pytest.mark.parametrize("size", [64, 128])
 def test_hopper_templates_use_wgmma_and_do_not_spill(size):
-    (kernel,) = targets.compile_templates("sm90", causal, *(empty(4, 16, 4096, size) for _ in range(3)))
+    (kernel,) = targets.compile_templates(
+        "sm90", causal, *(empty(4, 16, 4096, size) for _ in range(3))
+    )
     assert "wgmma" in kernel.assembly and kernel.spilled_bytes == 0
     assert ("cp.async.bulk.tensor" in kernel.assembly) == (size == 128)
 
@@ -86,21 +108,37 @@ def test_hopper_templates_use_wgmma_and_do_not_spill(size):
 def test_templates(arch):
     def f(q, k, v, table, padding, weight):
         steps = torch.arange(2048, device=q.device)
-        scores = 20 * torch.tanh(q @ k.mT / 20) + table[:, (steps - steps[:, None]).abs().clamp(max=31)]
+        scores = (
+            20 * torch.tanh(q @ k.mT / 20) + table[:, (steps - steps[:, None]).abs().clamp(max=31)]
+        )
         out = scores.masked_fill(~padding, torch.finfo(q.dtype).min).softmax(-1) @ v
         return torch.nn.functional.linear(out[:, 0, 0], weight).relu(), out
 
-    args = *(empty(2, 8, 2048, 64) for _ in range(3)), empty(8, 32), empty(2, 1, 1, 2048, dtype=torch.bool), empty(512, 64)
+    args = (
+        *(empty(2, 8, 2048, 64) for _ in range(3)),
+        empty(8, 32),
+        empty(2, 1, 1, 2048, dtype=torch.bool),
+        empty(512, 64),
+    )
     assert_fit(arch, targets.compile_templates(arch, f, *args), 4)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_backward_templates(arch):
     """Fake GPU tensors can't require gradients, so this calls the backward op itself."""
-    program = "tiles-score 1; score f32; const i64 0; h i64; const i64 1023; lag i64 %3; table f32 0 %1 %2 %1 %4; add f32 %0 %5; return nan %6"  # fmt: skip
+    program = (
+        "tiles-score 1; score f32; const i64 0; h i64; const i64 1023; lag i64 %3; "
+        "table f32 0 %1 %2 %1 %4; add f32 %0 %5; return nan %6"
+    )
 
     def f(x, rows, table):
-        return torch.ops.tiles.scored_attention_backward(x, None, x, rows, rows, x, x, x, program, [table], [], None, [0], True, True)
+        return torch.ops.tiles.scored_attention_backward(
+            x, None, x, rows, rows, x, x, x, program, [table], [], None, [0], True, True
+        )
 
-    args = empty(2, 8, 1024, 128), empty(2, 8, 1024, dtype=torch.float32), empty(1, 8, 1, 2047, dtype=torch.float32)
+    args = (
+        empty(2, 8, 1024, 128),
+        empty(2, 8, 1024, dtype=torch.float32),
+        empty(1, 8, 1, 2047, dtype=torch.float32),
+    )
     assert_fit(arch, targets.compile_templates(arch, f, *args), 2)

@@ -1,1 +1,1 @@
-"""The ops on PyTorch's own kernels: the CPU route, and any input that the Triton kernels don't take."""
+"""The ops on PyTorch's own kernels: the CPU route, and inputs that no Triton kernel takes."""

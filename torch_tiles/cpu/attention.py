@@ -73,7 +73,11 @@ class Site(NamedTuple):
 
 def dense_rows(x: Tensor) -> Tensor:
     """The fused kernel assumes unit stride along a row, and rows that don't overlap."""
-    return x if x.stride(3) == 1 and x.stride(2) >= x.shape[3] else x.clone(memory_format=torch.contiguous_format)
+    return (
+        x
+        if x.stride(3) == 1 and x.stride(2) >= x.shape[3]
+        else x.clone(memory_format=torch.contiguous_format)
+    )
 
 
 @functools.lru_cache(1024)
@@ -92,9 +96,13 @@ def _bias_of(site: Site, band: Band) -> tuple[float, Tensor | None]:
     scale, inner, masked = additive
     if all(full for _, full in band.pieces) and inner.is_const and inner.value == 0:
         return scale, None
-    parts = [evaluate(inner if full else masked, band.box.along(3, keys)) for keys, full in band.pieces]
+    parts = [
+        evaluate(inner if full else masked, band.box.along(3, keys)) for keys, full in band.pieces
+    ]
     lead = [max(sizes) for sizes in zip(*(part.shape[:3] for part in parts))]
-    parts = [part.expand(*lead, keys.stop - keys.start) for part, (keys, _) in zip(parts, band.pieces)]
+    parts = [
+        part.expand(*lead, keys.stop - keys.start) for part, (keys, _) in zip(parts, band.pieces)
+    ]
     return scale, torch.cat(parts, 3) if len(parts) > 1 else parts[0].contiguous()
 
 
@@ -133,7 +141,9 @@ def logits(site: Site, band: Band, products: Tensor) -> Tensor:
     score, inner = site.program.score, masking_of(site.program.score).inner
     for (keys, full), columns in band.columns():
         part = products[..., columns]
-        result = evaluate(inner if full else score, band.box.along(3, keys), consume=True, score=part)
+        result = evaluate(
+            inner if full else score, band.box.along(3, keys), consume=True, score=part
+        )
         if result is not part:
             part.copy_(result)
     return products
@@ -167,7 +177,9 @@ def _attend_fused(site: Site, band: Band, results: Result) -> None:
     if site.group > 1 and (shape[2] < 32 or bias is None):
         query = grouped(query, key)
         if bias is not None and bias.shape[1:3] != (1, 1):
-            folded = grouped(bias.expand(-1, *shape[1:3], -1), bias.expand(-1, *shape[1:3], -1)[:, :: site.group])
+            folded = grouped(
+                bias.expand(-1, *shape[1:3], -1), bias.expand(-1, *shape[1:3], -1)[:, :: site.group]
+            )
     out, lse = _fused(query, key, value, attn_mask=folded, scale=scale)
     lse = lse.reshape(shape[:3])
     if bias is not None:  # it gives an all -inf row an lse of 0
@@ -194,7 +206,7 @@ def _attend_dead(site: Site, box: Box, results: Result) -> None:
         for rows in _cut(box.slices[2], max(1, 8 * _CACHED_SCORES // band.width)):
             part = band._replace(box=box.along(2, rows))
             bias = evaluate(additive[2], part.box)
-            swallowed = bias.amax() < -torch.finfo(site.dtype).max ** 0.75
+            swallowed = bias.amax() < -(torch.finfo(site.dtype).max ** 0.75)
             if swallowed and torch.equal(bias, bias[:, :, :1].expand_as(bias)):
                 first = part.box.along(2, slice(rows.start, rows.start + 1))
                 _attend_by_matmuls(site, band._replace(box=first), results)
@@ -230,7 +242,11 @@ def _attend(site: Site, fused: bool, results: Result) -> None:
             (_attend_fused if fused else _attend_by_matmuls)(site, band, results)
         else:
             index = band.box.slices[:3]
-            out[index], m[index], l[index] = math.nan if site.program.nan_rows else 0.0, -math.inf, 0.0
+            out[index], m[index], l[index] = (
+                math.nan if site.program.nan_rows else 0.0,
+                -math.inf,
+                0.0,
+            )
     masking = masking_of(site.program.score)
     if site.query.is_cpu and (fused or masking.dead_below > -math.inf):
         suspect = m.isnan() if masking.dead_below == -math.inf else ~(m > masking.dead_below)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ def _add_band(site: Site, band: Band, rows: Rows, sums: Sums) -> None:
         reread = any("score" in g.reads for g in gradients(score, leaves))
         weights = forward.logits(site, block, products.clone() if reread else products)
         weights.sub_(m).exp_().div_(l)
-        weight = site.program.weight and forward.over_pieces(site.program.weight, block)
+        weight = forward.over_pieces(site.program.weight, block) if site.program.weight else None
         d_scores = forward.products_of(d_out, value)
         d_scores = (d_scores if weight is None else d_scores.mul_(weight)).sub_(delta).mul_(weights)
         if sums.value is not None:
@@ -94,7 +94,7 @@ def _add_band(site: Site, band: Band, rows: Rows, sums: Sums) -> None:
         for (keys, full), columns in block.columns():
             box, part = block.box.along(3, keys), d_scores[..., columns]
             d_product, *d_tables = gradients(inner if full else score, leaves)
-            given = {"score": products[..., columns], "upstream": part}
+            given: dict[str, Any] = {"score": products[..., columns], "upstream": part}
             for (table, total), d_table in zip(sums.tables.items(), d_tables):
                 _add_to_table(table, total, evaluate(d_table, box, **given).expand_as(part), box)
             result = evaluate(d_product, box, consume=True, **given)

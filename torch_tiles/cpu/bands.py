@@ -71,7 +71,7 @@ def _index_states(score: Expr, shape: tuple[int, ...], sizes: tuple[int, ...]) -
 
 def bands(score: Expr, box: Box, states: Tensor | None, rows: int) -> Iterator[Band]:
     """Bands of at least `rows` rows, a multiple of TILE; taller where their keys are the same."""
-    batch, heads, height, length = shape = tuple(part.stop for part in box.slices)
+    batch, _heads, height, length = shape = tuple(part.stop for part in box.slices)
     hides = masking_of(score).hides
     if not hides or box.device.type != "cpu" or max(height, length) <= TILE:
         grid = np.full((1, *states_shape(score, shape)[2:]), PARTIAL if hides else FULL, np.int8)
@@ -93,7 +93,9 @@ def bands(score: Expr, box: Box, states: Tensor | None, rows: int) -> Iterator[B
                 for tiles, state in _equal_runs(row, length)
                 if state != SKIPPED
             ]
-            yield Band(part.along(2, slice(steps.start * rows, min(steps.stop * rows, height))), pieces)
+            yield Band(
+                part.along(2, slice(steps.start * rows, min(steps.stop * rows, height))), pieces
+            )
 
 
 def coarsen(states: np.ndarray, axis: int, factor: int) -> np.ndarray:

@@ -11,7 +11,12 @@ _ROWS, _DEPTH = 16, 64
 
 
 def matmul(
-    x: Tensor, w: Tensor, bias: Tensor | None, splits: int | None, interleaved: bool, dtype: torch.dtype
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    splits: int | None,
+    interleaved: bool,
+    dtype: torch.dtype,
 ) -> Tensor:
     if splits is not None and x.numel() and w.numel():
         out = _in_runs(x.to(wide(x.dtype)), w.to(wide(x.dtype)), splits, interleaved)
@@ -27,7 +32,7 @@ def matmul(
 
 
 def _in_runs(x: Tensor, w: Tensor, splits: int, interleaved: bool) -> Tensor:
-    """BLAS sums in an order that depends on the shape, so every call gets the same number of rows."""
+    """BLAS sums in an order that depends on the shape, so all calls get equally many rows."""
     height, length = x.shape[2:]
     tiles = torch.arange(length, device=x.device) // _DEPTH
     count = -(-length // _DEPTH)
@@ -36,7 +41,9 @@ def _in_runs(x: Tensor, w: Tensor, splits: int, interleaved: bool) -> Tensor:
     out = x.new_zeros(*x.shape[:3], w.shape[3])
     for run in range(min(splits, count)):
         k = (owners == run).nonzero()[:, 0]
-        for rows, weights, total in zip(*(t.flatten(0, 1) for t in (x[..., k], w[:, :, k].contiguous(), out))):
+        for rows, weights, total in zip(
+            *(t.flatten(0, 1) for t in (x[..., k], w[:, :, k].contiguous(), out))
+        ):
             for block, sums in zip(rows.split(_ROWS), total.split(_ROWS)):
                 sums += block.clone(memory_format=torch.contiguous_format) @ weights
     return out[:, :, :height]

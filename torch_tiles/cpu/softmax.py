@@ -12,7 +12,9 @@ from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.program import parse
 
 
-def logits(scores: Tensor, program: str, captures: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+def logits(
+    scores: Tensor, program: str, captures: Sequence[Tensor], sizes: Sequence[int]
+) -> Tensor:
     score = parse(program).score
     box = Box.whole(scores.shape, captures, sizes, scores.device)
     products = scores.to(score.dtype)

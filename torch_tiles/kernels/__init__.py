@@ -1,1 +1,1 @@
-"""Launch plans around the tile blocks. Eager ops run them; the backend renders them as templates."""
+"""Launch plans around the tile blocks. Eager ops run them; the backend makes them templates."""

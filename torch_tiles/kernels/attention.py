@@ -37,7 +37,17 @@ def plan_attention(
     if runs > 1:
         part = step.tiles.queries * (step.settings.value_width + 2)
         relayed = (plan.buffer([boxes, runs, part]), plan.buffer([boxes], torch.int32, "counters"))
-    args = (query, key, value, optional(sinks), (m, l), step.lists, relayed, step.factor, step.dead_below)
+    args = (
+        query,
+        key,
+        value,
+        optional(sinks),
+        (m, l),
+        step.lists,
+        relayed,
+        step.factor,
+        step.dead_below,
+    )
     plan.launches.append(step.launch(attention, args, boxes * runs, out, (m, l)))
 
 

@@ -52,10 +52,27 @@ def plan_attention_backward(
         "lag": (bands * (ceil_div(rows, keys) + 1), height + length - 1),
         "": (bands, across),
     }
-    sums = tuple(plan.buffer([batch, heads, *shapes[varies_along(t)]], content="zeros") for t in tables)
-    args = (query, key, value, out, d_out, optional(m, l, d_l), row_terms, dead_bands, sums, step.lists, step.factor, step.dead_below)
+    sums = tuple(
+        plan.buffer([batch, heads, *shapes[varies_along(t)]], content="zeros") for t in tables
+    )
+    args = (
+        query,
+        key,
+        value,
+        out,
+        d_out,
+        optional(m, l, d_l),
+        row_terms,
+        dead_bands,
+        sums,
+        step.lists,
+        step.factor,
+        step.dead_below,
+    )
     if not want_query and not tables:  # only the rows' terms are needed
-        step = step._replace(settings=dataclasses.replace(step.settings, walk="masked", partial=False))
+        step = step._replace(
+            settings=dataclasses.replace(step.settings, walk="masked", partial=False)
+        )
     writes = (row_terms, dead_bands, *sums)
     plan.launches.append(step.launch(query_gradient, args, batch * heads * bands, d_query, writes))
     plan.totals += zip(sums, d_tables)
@@ -64,5 +81,5 @@ def plan_attention_backward(
         step = plan_pass(plan, site, "key gradient", (query, d_out))
         programs = batch * key.sizes[1] * ceil_div(length, step.tiles.keys)
         terms = (row_terms, dead_bands, rows, step.lists, step.factor)
-        args = (query, key, value, d_out, d_value, *terms)
-        plan.launches.append(step.launch(key_value_gradients, args, programs, d_key, (d_value,)))
+        reads = (query, key, value, d_out, d_value, *terms)
+        plan.launches.append(step.launch(key_value_gradients, reads, programs, d_key, (d_value,)))

@@ -40,7 +40,14 @@ class AttentionPass(NamedTuple):
     factor: float
     dead_below: float
 
-    def launch(self, body: Any, args: tuple[Any, ...], programs: int, result: Operand, writes: tuple[Operand, ...]) -> Launch:
+    def launch(
+        self,
+        body: Any,
+        args: tuple[Any, ...],
+        programs: int,
+        result: Operand,
+        writes: tuple[Operand, ...],
+    ) -> Launch:
         return Launch(
             body, (*args, self.given), programs, result, self.settings, self.program, writes,
             self.tiles.warps, self.tiles.stages,
@@ -94,7 +101,7 @@ def plan_pass(
     # Folding loses accuracy in proportion to the score, which only 16-bit inputs can afford.
     scaled = dtype in E.HALVES and not masking.inner.has_loads and masking.inner.reads == {"score"}
     inner, factor = split_factor(masking.inner) if scaled else (masking.inner, 1.0)
-    parts = {"inner": (inner,), "masked": (program.score,)}
+    parts: dict[str, tuple[Expr, ...]] = {"inner": (inner,), "masked": (program.score,)}
     if program.weight:
         parts["weight"] = (program.weight,)
     if span:
@@ -125,5 +132,3 @@ def plan_pass(
     given = Given(site.captures, site.sizes, generated.numbers, (height, length))
     dead_below = max(masking.dead_below, -torch.finfo(torch.float32).max / 2)
     return AttentionPass(tiles, settings, generated, given, lists, factor, dead_below)
-
-

@@ -48,7 +48,7 @@ def _reserved(count: int, device: torch.device) -> Tensor | None:
     with _lock:
         arena = _arenas.get(device)
         if torch.cuda.is_current_stream_capturing():
-            return arena and arena.take(count)
+            return arena.take(count) if arena else None
         if arena is None:
             arena = _arenas[device] = _Arena(device)
         stream = torch._C._cuda_getCurrentRawStream(device.index)

@@ -1,4 +1,4 @@
-"""Run a plan now. Plans and compiled kernels are kept by layout, so a repeated call only launches."""
+"""Run a plan now. Plans and compiled kernels are kept by layout, so a repeat only launches."""
 
 from __future__ import annotations
 
@@ -63,7 +63,9 @@ class Kernel:
             self.compiled(*args)
             return
         grid = (self.launch.programs, 1, 1)
-        kernel = self.function[grid](*args, num_warps=self.launch.warps, num_stages=self.launch.stages)
+        kernel = self.function[grid](
+            *args, num_warps=self.launch.warps, num_stages=self.launch.stages
+        )
         self.compiled = kernel and kernel[grid]  # the interpreter compiles nothing
 
 
@@ -80,7 +82,12 @@ def describe(args: Any, tensors: list[Tensor]) -> Any:
 
 @functools.lru_cache(4096)
 def prepare(
-    planner: Callable[..., None], args: Any, slots: int, target: Target, tf32: bool, device: torch.device
+    planner: Callable[..., None],
+    args: Any,
+    slots: int,
+    target: Target,
+    tf32: bool,
+    device: torch.device,
 ) -> tuple[Plan, list[Kernel]]:
     """`device` is in the key because a compiled kernel is loaded on one."""
     plan = Plan(target, tf32, slots)
@@ -94,7 +101,9 @@ def run(planner: Callable[..., None], target: Target, *args: Any) -> None:
     device = tensors[0].device
     plan, kernels = prepare(planner, operands, len(tensors), target, tf32_allowed(), device)
     if (recording := replay.recording.get()) is not None:
-        recording.append(replay.Call(functools.partial(_execute, plan, kernels), tensors[:], len(args[0])))
+        recording.append(
+            replay.Call(functools.partial(_execute, plan, kernels), tensors[:], len(args[0]))
+        )
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         _execute(plan, kernels, tensors)
 

@@ -26,7 +26,12 @@ def plan_matmul(
     width, matrices = w.sizes[3], lead[0] * lead[1]
     # A symbolic height is 2 or more, so a hint of 1 is exact.
     problem = matmul_tiles.Problem(
-        *map(hint, (matrices, height, width, length)), x.dtype.itemsize, hint(w.strides[2]) == 1
+        hint(matrices),
+        hint(height),
+        hint(width),
+        hint(length),
+        x.dtype.itemsize,
+        hint(w.strides[2]) == 1,
     )
     tiles = matmul_tiles.choose(plan.target, problem, splits)
     down = ceil_div(height, tiles.rows)

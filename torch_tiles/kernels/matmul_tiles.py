@@ -59,7 +59,11 @@ def _by_matrix_units(target: Target, p: Problem) -> Tiles:
         return Tiles(16, 32, 256, 1, stages=5)
     if p.along_k:
         return Tiles(16, 16, 256, 1, warps=2, stages=5)
-    return Tiles(16, 128, 64, 1, stages=5) if columns >= 96 * target.processors else Tiles(16, 64, 256, 1)
+    return (
+        Tiles(16, 128, 64, 1, stages=5)
+        if columns >= 96 * target.processors
+        else Tiles(16, 64, 256, 1)
+    )
 
 
 def _fitted(tiles: Tiles, target: Target, p: Problem) -> Tiles:

@@ -29,7 +29,9 @@ class Call(NamedTuple):
     outputs: int
 
 
-recording: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("recording", default=None)
+recording: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar(
+    "recording", default=None
+)
 
 
 class _Unusual(Exception):
@@ -74,7 +76,9 @@ class _Replay:
             if not isinstance(x, Tensor):
                 return type(x), [locate(item) for item in x]
             index = known[x.data_ptr()]
-            made[index - len(inputs) if index >= len(inputs) else len(made)] = x  # as the caller views it
+            made[index - len(inputs) if index >= len(inputs) else len(made)] = (
+                x  # as the caller views it
+            )
             return index
 
         self.result = locate(result)
@@ -82,7 +86,10 @@ class _Replay:
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         first = tensors[0]
-        tensors += [first.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self.layouts]
+        tensors += [
+            first.new_empty_strided(shape, strides, dtype=dtype)
+            for shape, strides, dtype in self.layouts
+        ]
         for execute, indices in self.steps:
             execute([tensors[i] for i in indices])
         return _assemble(self.result, tensors)
@@ -100,7 +107,13 @@ def replayed(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not args or type(args[0]) not in _PLAIN or not args[0].is_cuda or _is_observed():
+        if (
+            torch.compiler.is_compiling()
+            or not args
+            or type(args[0]) not in _PLAIN
+            or not args[0].is_cuda
+            or _is_observed()
+        ):
             return function(*args, **kwargs)
         tensors: list[Tensor] = []
         try:

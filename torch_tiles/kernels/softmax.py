@@ -47,7 +47,16 @@ def plan_softmax(
     chunked: tuple[Operand, ...] = ()
     if chunks > 1:
         chunked = maxima, sums = tuple(plan.buffer([*lead, height, chunks]) for _ in range(2))
-        plan.launch(chunk_states, (scores, sums, given), programs, maxima, settings, generated, (sums,), warps)
+        plan.launch(
+            chunk_states,
+            (scores, sums, given),
+            programs,
+            maxima,
+            settings,
+            generated,
+            (sums,),
+            warps,
+        )
     state = optional(*rest[:2]) if new_state else ()
     args = (scores, chunked, state, tuple(new_state), given)
     plan.launch(softmax_rows, args, programs, probs, settings, generated, tuple(new_state), warps)

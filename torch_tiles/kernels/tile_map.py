@@ -27,7 +27,9 @@ def plan_tile_states(
     rows = next(n for n in (1, 16, TILE) if n == TILE or known(shape[2] <= n))
     whole = any(e.op.startswith("tile_") and e.is_square for e in E.walk(state))
     batch = 128 // rows if whole and rows > 1 else 32
-    programs = states.sizes[0] * states.sizes[1] * states.sizes[2] * ceil_div(states.sizes[3], batch)
+    programs = (
+        states.sizes[0] * states.sizes[1] * states.sizes[2] * ceil_div(states.sizes[3], batch)
+    )
     args = (states.sizes, Given(captures, sizes, generated.numbers, shape[2:]))
     plan.launch(classify_tiles, args, programs, states, MapSettings(rows, TILE, batch), generated)
 
@@ -40,5 +42,7 @@ def plan_lists(
     counts = plan.buffer([*lead, 2], torch.int32)
     entries = plan.buffer([*lead, ceil_div(length, columns)], torch.int32)
     settings, programs = MapSettings(rows, columns, 256), lead[0] * lead[1] * lead[2]
-    plan.launch(list_tiles, (states, entries, length), programs, counts, settings, writes=(entries,))
+    plan.launch(
+        list_tiles, (states, entries, length), programs, counts, settings, writes=(entries,)
+    )
     return counts, entries

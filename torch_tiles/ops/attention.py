@@ -63,7 +63,9 @@ def attention(
     if sinks is not None:
         checks.tensor("sinks", sinks, checks.FLOATS, query)
         if sinks.shape != (lead[-1] if lead else 1,):
-            raise ValueError(f"sinks must have shape [heads] = {lead[-1:] or [1]}, got {list(sinks.shape)}")
+            raise ValueError(
+                f"sinks must have shape [heads] = {lead[-1:] or [1]}, got {list(sinks.shape)}"
+            )
     out, m, l = _attention(
         query, key, value, attn_mask, dropout_p, bool(is_causal), scale, bool(enable_gqa),
         query_offset if offsets is None else 0, offsets, _window_limits(window), softcap, sinks,
@@ -85,9 +87,13 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
         for name, shape in zip(("key", "value"), shapes[1:]):
             if shape and shape[-1] != shapes[0][-1]:
                 if shape[-1] == 0 or shapes[0][-1] % shape[-1]:
-                    raise ValueError(f"{name}'s {shape[-1]} heads must divide query's {shapes[0][-1]}")
+                    raise ValueError(
+                        f"{name}'s {shape[-1]} heads must divide query's {shapes[0][-1]}"
+                    )
                 shape[-1] = 1
-    what = "the leading axes of query, key and value" + ("" if enable_gqa else " (enable_gqa is off)")
+    what = "the leading axes of query, key and value" + (
+        "" if enable_gqa else " (enable_gqa is off)"
+    )
     return checks.common_shape(what, *shapes)
 
 
@@ -111,7 +117,9 @@ def _window_limits(window: Any) -> list[int]:
     for side in limits:
         checks.position("window", side)
         if side < 0:
-            raise ValueError(f"window's sides must be at least 0, or None for no limit; got {window}")
+            raise ValueError(
+                f"window's sides must be at least 0, or None for no limit; got {window}"
+            )
     return limits
 
 
@@ -127,23 +135,34 @@ def _program(
     dropout_p: float,
 ) -> Program:
     """Captures are the mask, offsets and seed that are present; sizes are offset, left, right."""
-    score = E.score(dtype) * scale if softcap is None else variants.softcapped(E.score(dtype), scale, softcap)
+    score = (
+        E.score(dtype) * scale
+        if softcap is None
+        else variants.softcapped(E.score(dtype), scale, softcap)
+    )
     slots = iter(range(3))
     if mask:
         score = variants.with_mask(score, variants.captured(next(slots), mask))
-    position = E.Q + (E.cast(variants.captured(next(slots), offsets), torch.int64) if offsets else E.size(0))
+    position = E.Q + (
+        E.cast(variants.captured(next(slots), offsets), torch.int64) if offsets else E.size(0)
+    )
     if is_causal:
         score = variants.hide(score, position >= E.K)
     if windowed:
         score = variants.hide(score, (position - E.size(1) <= E.K) & (position + E.size(2) >= E.K))
-    return Program(score, variants.dropout(dropout_p, next(slots), score.dtype) if dropout_p else None)
+    return Program(
+        score, variants.dropout(dropout_p, next(slots), score.dtype) if dropout_p else None
+    )
 
 
 def _share_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     heads = math.lcm(key.shape[1], value.shape[1]) if key.shape[1] != value.shape[1] else None
     if heads is None:
         return key, value
-    key, value = (x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2) for x in (key, value))
+    key, value = (
+        x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+        for x in (key, value)
+    )
     return key, value
 
 
@@ -166,7 +185,11 @@ def _decompose(
     lead = _leading_shape(query, key, value, enable_gqa)
     query = checks.as_4d(checks.autocast(query), lead, expand=True)
     key, value = (
-        checks.as_4d(checks.autocast(x), [*lead[:-1], *x.shape[-3:-2]] if x.dim() > 2 else [*lead[:-1], 1], expand=True)
+        checks.as_4d(
+            checks.autocast(x),
+            [*lead[:-1], *x.shape[-3:-2]] if x.dim() > 2 else [*lead[:-1], 1],
+            expand=True,
+        )
         for x in (key, value)
     )
     key, value = _share_heads(key, value)
@@ -185,11 +208,15 @@ def _decompose(
     training = torch.is_grad_enabled() and (key.requires_grad or value.requires_grad)
     if needs_tile_states(program, query, key, value, training):
         shape = [*query.shape[:3], key.shape[2]]
-        states = tile_states(query.detach(), program.text, [t.detach() for t in captures], sizes, shape)
+        states = tile_states(
+            query.detach(), program.text, [t.detach() for t in captures], sizes, shape
+        )
     if sinks is not None:
         sinks = sinks[:, None].expand(query.shape[:3])
-    # As SDPA does, follow the query's layout: the caller is about to undo its transpose.
-    token_major = len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
+    # Like SDPA, follow the query's layout: the caller will undo its transpose.
+    token_major = (
+        len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
+    )
     out, m, l = scored_attention(
         query, key, value, program.text, captures, sizes, states, sinks, token_major, exact_state
     )
@@ -205,10 +232,14 @@ _attention = define_composite(
 )
 
 
-def merge_attention(outputs: Sequence[Tensor], states: Sequence[SoftmaxState]) -> tuple[Tensor, SoftmaxState]:
+def merge_attention(
+    outputs: Sequence[Tensor], states: Sequence[SoftmaxState]
+) -> tuple[Tensor, SoftmaxState]:
     """The output and state over all keys, from those of each shard of the keys."""
     if not outputs or len(outputs) != len(states):
-        raise ValueError(f"outputs and states need one entry for each shard, got {len(outputs)} and {len(states)}")
+        raise ValueError(
+            f"outputs and states need one entry for each shard, got {len(outputs)} and {len(states)}"
+        )
     checks.tensors(1, **{f"outputs[{i}]": out for i, out in enumerate(outputs)})
     for i, (out, state) in enumerate(zip(outputs, states)):
         if (out.shape, out.dtype) != (outputs[0].shape, outputs[0].dtype):

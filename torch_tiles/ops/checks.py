@@ -19,14 +19,18 @@ def tensors(least_rank: int, **named: Any) -> None:
     for name, t in named.items():
         tensor(name, t, FLOATS, next(iter(named.values())))
         if t.dim() < least_rank:
-            raise ValueError(f"{name} needs at least {least_rank} dimensions, got shape {list(t.shape)}")
+            raise ValueError(
+                f"{name} needs at least {least_rank} dimensions, got shape {list(t.shape)}"
+            )
 
 
 def tensor(name: str, t: Any, dtypes: Sequence[torch.dtype], beside: Tensor) -> None:
     if not isinstance(t, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(t).__name__}")
     if t.layout != torch.strided or t.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if t.is_nested else t.layout} one")
+        raise TypeError(
+            f"{name} must be a dense tensor, got a {'nested' if t.is_nested else t.layout} one"
+        )
     if t.dtype not in dtypes:
         raise TypeError(f"{name} must have one of the dtypes {list(dtypes)}, got {t.dtype}")
     if t.device != beside.device:
@@ -46,7 +50,9 @@ def out_dtype(dtype: Any) -> None:
 
 
 def number(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+    if isinstance(value, bool) or not isinstance(
+        value, int | float | torch.SymInt | torch.SymFloat
+    ):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not torch.compiler.is_compiling() and not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")

@@ -66,15 +66,28 @@ def define(
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     op = getattr(torch.ops.tiles, name).default
     implementations[op] = implementation
-    _library.impl(name, implementation, "CompositeExplicitAutograd")
+    lists = [
+        i for i, arg in enumerate(op._schema.arguments) if isinstance(arg.type, torch.ListType)
+    ]
+
+    def mended(args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """AOTInductor's runtime passes None for an empty list."""
+        for i in lists:
+            if args[i] is None:
+                args = (*args[:i], [], *args[i + 1 :])
+        return args
+
+    _library.impl(name, lambda *args: implementation(*mended(args)), "CompositeExplicitAutograd")
     torch.library.register_fake(op, implementation.allocate, lib=_library)
     recorded = _as_function(op, gradient, vmap)
 
     def with_autograd(*args: Any) -> Any:
-        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+        if forward_ad._current_level >= 0 or (
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        ):
             return recorded(*args)
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+            return op(*mended(args))
 
     _library.impl(name, with_autograd, "Autograd")
     _library.impl(name, recorded, _UNDER_TORCH_FUNC)
@@ -94,7 +107,9 @@ def define_composite(schema: str, function: Callable[..., Any]) -> Callable[...,
     return call
 
 
-def _as_function(op: Any, gradient: Gradient | None, vmap: Callable[..., Any] | None) -> Callable[..., Any]:
+def _as_function(
+    op: Any, gradient: Gradient | None, vmap: Callable[..., Any] | None
+) -> Callable[..., Any]:
     """The op as an `autograd.Function`, which unlike `register_autograd` works under `torch.func`.
 
     Functions don't look inside lists, so the op's one list of tensors goes last, unpacked.
@@ -107,7 +122,9 @@ def _as_function(op: Any, gradient: Gradient | None, vmap: Callable[..., Any] | 
         return tuple(args) if at is None else (*args[:at], None, *args[at + 1 :], *args[at])
 
     def pack(flat: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(flat) if at is None else (*flat[:at], list(flat[count:]), *flat[at + 1 : count])
+        return (
+            tuple(flat) if at is None else (*flat[:at], list(flat[count:]), *flat[at + 1 : count])
+        )
 
     def forward(*flat: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -142,8 +159,12 @@ def _as_function(op: Any, gradient: Gradient | None, vmap: Callable[..., Any] | 
             outputs = torch.stack(each) if single else tuple(map(torch.stack, zip(*each)))
         return outputs, 0
 
-    methods = dict(forward=forward, setup_context=setup_context, backward=backward, jvp=jvp, vmap=batched)
-    function: Any = type(op._opname, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()})
+    methods = dict(
+        forward=forward, setup_context=setup_context, backward=backward, jvp=jvp, vmap=batched
+    )
+    function: Any = type(
+        op._opname, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()}
+    )
     returns_list = str(op._schema.returns[0].type) == "List[Tensor]"
 
     def recorded(*args: Any) -> Any:

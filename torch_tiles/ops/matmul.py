@@ -10,7 +10,14 @@ from torch import Tensor
 from torch_tiles.cpu import matmul as cpu
 from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
-from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, define_composite, fold_into_batch
+from torch_tiles.ops.library import (
+    KERNEL_DTYPES,
+    Gradient,
+    Implementation,
+    define,
+    define_composite,
+    fold_into_batch,
+)
 
 SPREADS = ("contiguous", "interleaved")
 MOST_SPLITS = 1024
@@ -56,13 +63,17 @@ def _check(operands: dict[str, Tensor], bias: Tensor | None, out_dtype: Any) -> 
     (left, x), (right, w) = operands.items()
     if x.shape[-1] != w.shape[-2]:
         raise ValueError(f"{left} {list(x.shape)} and {right} {list(w.shape)} must agree in K")
-    lead = checks.common_shape(f"the leading axes of {left} and {right}", x.shape[:-2], w.shape[:-2])
+    lead = checks.common_shape(
+        f"the leading axes of {left} and {right}", x.shape[:-2], w.shape[:-2]
+    )
     if bias is not None:
         checks.tensor("bias", bias, checks.FLOATS, x)
         checks.broadcasts_to("bias", bias, (*lead, x.shape[-2], w.shape[-1]))
 
 
-def _decompose(x: Tensor, w: Tensor, bias: Tensor | None, splits: int | None, interleaved: bool, dtype: Any) -> Tensor:
+def _decompose(
+    x: Tensor, w: Tensor, bias: Tensor | None, splits: int | None, interleaved: bool, dtype: Any
+) -> Tensor:
     x, w = checks.autocast(x), checks.autocast(w)
     lead = checks.common_shape("the operands", x.shape[:-2], w.shape[:-2])
     shape = (*lead, x.shape[-2], w.shape[-1])

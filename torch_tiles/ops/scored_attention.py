@@ -31,7 +31,9 @@ def suits_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> bool:
     return query.dtype in KERNEL_DTYPES and fits and all(n != 0 for n in sizes)
 
 
-def needs_tile_states(program: Program, query: Tensor, key: Tensor, value: Tensor, training: bool) -> bool:
+def needs_tile_states(
+    program: Program, query: Tensor, key: Tensor, value: Tensor, training: bool
+) -> bool:
     """Whether skipping tiles takes a map, rather than index arithmetic alone."""
     score = program.score
     by_kernel = target_of(query.device) and suits_kernel(query, key, value)
@@ -43,11 +45,15 @@ def needs_tile_states(program: Program, query: Tensor, key: Tensor, value: Tenso
     return query.is_cpu and state_of(score).has_loads and query.numel() != 0 and key.numel() != 0
 
 
-def _allocate_states(anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]) -> Tensor:
+def _allocate_states(
+    anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
+) -> Tensor:
     return anchor.new_empty(states_shape(parse(program).score, tuple(shape)), dtype=torch.int8)
 
 
-def _portable_states(anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]) -> Tensor:
+def _portable_states(
+    anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
+) -> Tensor:
     return bands.tile_states(parse(program).score, Box.whole(shape, captures, sizes, anchor.device))
 
 
@@ -55,12 +61,16 @@ def _portable_states(anchor: Tensor, program: str, captures: Any, sizes: Any, sh
 tile_states = define(
     "tile_states(Tensor anchor, str program, Tensor[] captures, SymInt[] sizes, SymInt[] shape)"
     " -> Tensor",
-    Implementation(_allocate_states, _portable_states, "tile_map:plan_tile_states", lambda *_: True),
+    Implementation(
+        _allocate_states, _portable_states, "tile_map:plan_tile_states", lambda *_: True
+    ),
     gradient=None,
 )
 
 
-def _allocate(query: Tensor, key: Tensor, value: Tensor, program: str, captures: Any, sizes: Any, *rest: Any) -> cpu.Result:
+def _allocate(
+    query: Tensor, key: Tensor, value: Tensor, program: str, captures: Any, sizes: Any, *rest: Any
+) -> cpu.Result:
     parse(program).check_inputs(captures, sizes, query.dtype)
     batch, heads, height, _ = query.shape
     width, token_major = value.shape[3], rest[2]
@@ -106,7 +116,11 @@ def _backward(ctx: Any, d_out: Tensor | None, _: Any, d_l: Tensor | None) -> lis
     if ctx.needs[7]:
         weight = (sinks - m.masked_fill(m == -math.inf, 0.0)).exp()
         pull = -(d_out.to(m.dtype) * out).sum(3) / l.masked_fill(l == 0, 1.0)
-        d_sinks = (weight * (pull if d_l is None else pull + d_l)).sum_to_size(sinks.shape).to(sinks.dtype)
+        d_sinks = (
+            (weight * (pull if d_l is None else pull + d_l))
+            .sum_to_size(sinks.shape)
+            .to(sinks.dtype)
+        )
     wanted = [gradient if needed else None for gradient, needed in zip(found, ctx.needs[:3])]
     return [*wanted, None, d_captures, None, None, d_sinks, None, None]
 

@@ -23,19 +23,45 @@ def _suits_kernel(scores: Tensor, *_: Any) -> bool:
     return scores.dtype in KERNEL_DTYPES and scores.numel() != 0
 
 
-def _through_program(ctx: Any, d_logits: Tensor, scores: Tensor, captures: list[Tensor]) -> list[Any]:
+def _evaluate(root: E.Expr, box: Box, **leaves: Any) -> Tensor:
+    if not hasattr(leaves["score"], "device_mesh"):
+        return evaluate(root, box, **leaves)
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    with implicit_replication():  # of the positions and constants, beside a DTensor
+        return evaluate(root, box, **leaves)
+
+
+def _through_program(
+    ctx: Any, d_logits: Tensor, scores: Tensor, captures: list[Tensor]
+) -> list[Any]:
     """The gradients of (scores, program, captures, sizes)."""
-    score, box = parse(ctx.program).score, Box.whole(d_logits.shape, captures, ctx.sizes, d_logits.device)
+    score, box = (
+        parse(ctx.program).score,
+        Box.whole(d_logits.shape, captures, ctx.sizes, d_logits.device),
+    )
 
     def gradient(leaf: E.Expr, like: Tensor) -> Tensor:
-        found = evaluate(gradients(score, (leaf,))[0], box, upstream=d_logits, score=scores.to(score.dtype))
+        found = _evaluate(
+            gradients(score, (leaf,))[0], box, upstream=d_logits, score=scores.to(score.dtype)
+        )
         return found.expand_as(d_logits).sum_to_size(like.shape).to(like.dtype)
 
-    d_captures = [gradient(learned_table(score, i), t) if ctx.needs[2][i] else None for i, t in enumerate(captures)]
-    return [gradient(E.score(score.dtype), scores) if ctx.needs[0] else None, None, d_captures, None]
+    d_captures = [
+        gradient(learned_table(score, i), t) if ctx.needs[2][i] else None
+        for i, t in enumerate(captures)
+    ]
+    return [
+        gradient(E.score(score.dtype), scores) if ctx.needs[0] else None,
+        None,
+        d_captures,
+        None,
+    ]
 
 
-def _allocate(scores: Tensor, program: str, captures: Any, sizes: Any, dtype: torch.dtype) -> Tensor:
+def _allocate(
+    scores: Tensor, program: str, captures: Any, sizes: Any, dtype: torch.dtype
+) -> Tensor:
     parse(program).check_inputs(captures, sizes, scores.dtype)
     return scores.new_empty(scores.shape, dtype=dtype)
 
@@ -70,7 +96,7 @@ scored_softmax = define(
 
 def _allocate_step(scores: Tensor, *args: Any) -> tuple[Tensor, ...]:
     rows = (scores.new_empty(scores.shape[:3], dtype=E.wide(scores.dtype)) for _ in range(3))
-    return _allocate(scores, *args[:3], args[5]), *rows
+    return _allocate(scores, args[0], args[1], args[2], args[5]), *rows
 
 
 def _portable_step(*args: Any) -> tuple[Tensor, ...]:
@@ -83,10 +109,15 @@ def _save_step(ctx: Any, args: Any, outputs: Any) -> list[Tensor]:
     return [scores, m, l, *outputs[1:], *captures]
 
 
-def _backward_step(ctx: Any, d_probs: Tensor, d_m: Tensor, d_l: Tensor, d_alpha: Tensor) -> list[Any]:
+def _backward_step(
+    ctx: Any, d_probs: Tensor, d_m: Tensor, d_l: Tensor, d_alpha: Tensor
+) -> list[Any]:
     scores, m, l, m_new, _, alpha, *captures = ctx.saved_tensors
-    score, box = parse(ctx.program).score, Box.whole(scores.shape, captures, ctx.sizes, scores.device)
-    logits = evaluate(score, box, score=scores.to(score.dtype)).expand_as(scores)
+    score, box = (
+        parse(ctx.program).score,
+        Box.whole(scores.shape, captures, ctx.sizes, scores.device),
+    )
+    logits = _evaluate(score, box, score=scores.to(score.dtype)).expand_as(scores)
     d_logits = cpu.weigh(logits, m_new[..., None]) * (d_probs + d_l[..., None]).to(score.dtype)
     d_old = alpha * (d_alpha if l is None else d_alpha + d_l * l)
     # The new maximum's gradient goes to whatever set it, shared equally on a tie.
@@ -95,7 +126,10 @@ def _backward_step(ctx: Any, d_probs: Tensor, d_m: Tensor, d_l: Tensor, d_alpha:
     candidates = torch.cat([old[..., None], logits], -1)
     highest = (candidates == candidates.amax(-1, keepdim=True)) & (candidates > -math.inf)
     shares = highest * (d_m / highest.sum(-1).clamp(min=1))[..., None]
-    d_state = [d_old + shares[..., 0] if ctx.needs[4] else None, d_l * alpha if ctx.needs[5] else None]
+    d_state = [
+        d_old + shares[..., 0] if ctx.needs[4] else None,
+        d_l * alpha if ctx.needs[5] else None,
+    ]
     return [*_through_program(ctx, d_logits + shares[..., 1:], scores, captures), *d_state, None]
 
 

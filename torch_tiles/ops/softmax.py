@@ -27,7 +27,7 @@ class SoftmaxState(NamedTuple):
 
     @property
     def lse(self) -> Tensor:
-        """The log of the sum of exponentials: -inf, with no gradient, for a row that saw nothing."""
+        """The log of the sum of exponentials: -inf, with no gradient, for an empty row."""
         empty = self.l == 0
         return (self.m + self.l.masked_fill(empty, 1.0).log()).masked_fill(empty, -math.inf)
 
@@ -87,7 +87,9 @@ def softmax_finish(acc: Tensor, state: SoftmaxState) -> Tensor:
     return divide_rows(acc.reshape(rows, acc.shape[-1]), state[1].reshape(rows)).view(acc.shape)
 
 
-def _check(scores: Tensor, scale: float, mask: Tensor | None, out_dtype: torch.dtype | None) -> None:
+def _check(
+    scores: Tensor, scale: float, mask: Tensor | None, out_dtype: torch.dtype | None
+) -> None:
     checks.tensors(1, scores=scores)
     checks.position("the length of a row of scores", scores.shape[-1])
     checks.number("scale", scale)
@@ -103,11 +105,15 @@ def check_state(name: str, state: Any, rows: Tensor, dtypes: Sequence[torch.dtyp
     for field, t in zip("ml", state):
         checks.tensor(f"{name}.{field}", t, dtypes or [E.wide(rows.dtype)], rows)
         if t.shape != rows.shape[:-1]:
-            raise ValueError(f"{name}.{field} must have shape {list(rows.shape[:-1])}, got {list(t.shape)}")
+            raise ValueError(
+                f"{name}.{field} must have shape {list(rows.shape[:-1])}, got {list(t.shape)}"
+            )
 
 
 @functools.lru_cache(1024)
-def _program(dtype: torch.dtype, scale: float, mask: variants.Layout | None, causal: bool, bounded: bool) -> str:
+def _program(
+    dtype: torch.dtype, scale: float, mask: variants.Layout | None, causal: bool, bounded: bool
+) -> str:
     """Sizes are the origin and the bounds."""
     score, row, column = E.score(dtype) * scale, E.Q + E.size(0), E.K + E.size(1)
     if mask:
@@ -119,7 +125,9 @@ def _program(dtype: torch.dtype, scale: float, mask: variants.Layout | None, cau
     return Program(score).text
 
 
-def _scored(scores: Tensor, scale: float, mask: Tensor | None, causal: bool, place: Sequence[int]) -> tuple[Any, ...]:
+def _scored(
+    scores: Tensor, scale: float, mask: Tensor | None, causal: bool, place: Sequence[int]
+) -> tuple[Any, ...]:
     lead = scores.shape[:-2]
     captures = [] if mask is None else [checks.as_4d(mask, lead)]
     layout = variants.layout_of(captures[0]) if captures else None
@@ -127,14 +135,18 @@ def _scored(scores: Tensor, scale: float, mask: Tensor | None, causal: bool, pla
     return checks.as_4d(scores, lead), program, captures, list(place)
 
 
-def _decompose_softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool, dtype: Any) -> Tensor:
+def _decompose_softmax(
+    scores: Tensor, scale: float, mask: Tensor | None, causal: bool, dtype: Any
+) -> Tensor:
     # As for `torch.softmax`, autocast on a GPU means float32.
     widened = scores.is_cuda and torch.is_autocast_enabled("cuda")
     dtype = dtype or (E.wide(scores.dtype) if widened else scores.dtype)
     return scored_softmax(*_scored(scores, scale, mask, causal, (0, 0)), dtype).view(scores.shape)
 
 
-def _decompose_tile(scores: Tensor, m: Any, l: Any, scale: float, mask: Any, causal: bool, place: Any, dtype: Any) -> Any:
+def _decompose_tile(
+    scores: Tensor, m: Any, l: Any, scale: float, mask: Any, causal: bool, place: Any, dtype: Any
+) -> Any:
     args = _scored(scores, scale, mask, causal, place)
     state = (None if t is None else t.reshape(args[0].shape[:3]) for t in (m, l))
     probs, *rows = scored_softmax_step(*args, *state, dtype or scores.dtype)

@@ -11,13 +11,26 @@ from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.program import parse
 
 
-def _tabulate(program: str, captures: Sequence[Tensor], sizes: Sequence[int], shape: Sequence[int], scores: Tensor | None = None) -> Tensor:
-    root, box = parse(program).score, Box.whole(shape, captures, sizes, (captures[0] if scores is None else scores).device)
-    found = evaluate(root, box) if scores is None else evaluate(root, box, score=scores.to(root.dtype))
+def _tabulate(
+    program: str,
+    captures: Sequence[Tensor],
+    sizes: Sequence[int],
+    shape: Sequence[int],
+    scores: Tensor | None = None,
+) -> Tensor:
+    root, box = (
+        parse(program).score,
+        Box.whole(shape, captures, sizes, (captures[0] if scores is None else scores).device),
+    )
+    found = (
+        evaluate(root, box) if scores is None else evaluate(root, box, score=scores.to(root.dtype))
+    )
     return found.expand(shape)
 
 
 # Made of PyTorch ops, so Inductor fuses it and autograd differentiates it.
 define_composite(
-    "tabulate(str program, Tensor[] captures, SymInt[] sizes, SymInt[] shape, Tensor? scores=None) -> Tensor", _tabulate
+    "tabulate(str program, Tensor[] captures, SymInt[] sizes, SymInt[] shape,"
+    " Tensor? scores=None) -> Tensor",
+    _tabulate,
 )

@@ -54,7 +54,8 @@ class Expr:
         return torch.int32 if self.dtype == torch.int64 and self.bound < 2**31 else self.dtype
 
     def __repr__(self) -> str:
-        return f"{self.op}({', '.join(map(repr, [self.value] * (self.value is not None) + [*self.args]))})"
+        parts = self.args if self.value is None else (self.value, *self.args)
+        return f"{self.op}({', '.join(map(repr, parts))})"
 
     def __add__(self, other: Expr | Number) -> Expr:
         return apply("add", self, other)
@@ -280,9 +281,13 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr | Non
         return where(choice.args[0], a, b)
     if last.is_const and last.value == _IDENTITY.get(op):
         return first
-    if op == "add" and last.is_const and dtype == torch.int64:
-        if first.op == "add" and first.args[1].is_const:
-            return first.args[0] + (first.args[1].value + last.value)
+    if (
+        op == first.op == "add"
+        and dtype == torch.int64
+        and last.is_const
+        and first.args[1].is_const
+    ):
+        return first.args[0] + (first.args[1].value + last.value)
     if op == "mul" and last is ZERO:
         return ZERO
     if op in ("and", "or") and dtype == torch.bool and (last.is_const or first is last):

@@ -45,15 +45,24 @@ class Program(NamedTuple):
     def text(self) -> str:
         return _write(self)
 
-    def check_inputs(self, captures: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype) -> None:
+    def check_inputs(
+        self, captures: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
+    ) -> None:
         if self.score.dtype != E.wide(dtype):
-            raise TypeError(f"score program: its {self.score.dtype} score doesn't suit {dtype} inputs")
+            raise TypeError(
+                f"score program: its {self.score.dtype} score doesn't suit {dtype} inputs"
+            )
         for e in _inputs(self):
             given = sizes if e.op == "size" else captures
             if e.value >= len(given):
                 raise ValueError(f"score program: reads {e.op} {e.value} of {len(given)} given")
-            if e.op != "size" and (captures[e.value].dtype, captures[e.value].dim()) != (e.dtype, len(e.args)):
-                raise TypeError(f"score program: captures[{e.value}] must be {len(e.args)}-d {e.dtype}")
+            if e.op != "size" and (captures[e.value].dtype, captures[e.value].dim()) != (
+                e.dtype,
+                len(e.args),
+            ):
+                raise TypeError(
+                    f"score program: captures[{e.value}] must be {len(e.args)}-d {e.dtype}"
+                )
 
 
 @functools.lru_cache(1024)
@@ -68,7 +77,9 @@ def _write(program: Program) -> str:
     for e in E.walk(*program.roots):
         names[e] = f"%{len(names)}"
         value = [] if e.value is None else [DTYPE_NAMES.get(e.value) or repr(e.value)]
-        statements.append(" ".join([e.op, DTYPE_NAMES[e.dtype], *value, *map(names.__getitem__, e.args)]))
+        statements.append(
+            " ".join([e.op, DTYPE_NAMES[e.dtype], *value, *map(names.__getitem__, e.args)])
+        )
     rows = "nan" if program.nan_rows else "zero"
     statements.append(" ".join(["return", rows, *map(names.__getitem__, program.roots)]))
     return "; ".join(statements)

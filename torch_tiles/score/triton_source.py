@@ -25,13 +25,15 @@ def triton_type(dtype: torch.dtype) -> str:
 
 
 @functools.lru_cache(1024)
-def generate(parts: tuple[tuple[str, tuple[Expr, ...]], ...], nvidia: bool = False, half: bool = False) -> Generated:
+def generate(
+    parts: tuple[tuple[str, tuple[Expr, ...]], ...], nvidia: bool = False, half: bool = False
+) -> Generated:
     """A function that returns the expressions of the part that its first argument names.
 
     With `half` inputs, hardware approximations that are as good as 16-bit arithmetic are allowed.
     """
     numbers: list[Expr] = []
-    lines = []
+    lines: list[str] = []
     for part, roots in parts:
         roots = tuple(map(E.without_narrow, roots))
         names: dict[Expr, str] = {}
@@ -83,7 +85,9 @@ def _code(e: Expr, args: list[str], numbers: list[Expr], nvidia: bool, approxima
     if e.op == "cast":
         return f"{args[0]}.to({held})"
     if e.op in ("tile_min", "tile_max"):
-        inside = " & ".join(f"(at.{a} < given.lengths[{i}])" for i, a in enumerate("qk") if a in e.reads)
+        inside = " & ".join(
+            f"(at.{a} < given.lengths[{i}])" for i, a in enumerate("qk") if a in e.reads
+        )
         return f"pointwise.over_tile({args[0]}, {inside}, {e.op == 'tile_max'})"
     if e.dtype == e.held_as == torch.int64:
         args = [a if x.dtype == torch.bool else f"{a}.to(tl.int64)" for a, x in zip(args, e.args)]

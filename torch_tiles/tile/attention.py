@@ -46,7 +46,9 @@ def place(program_id: tl.tensor, matrices: tl.tensor, bands: tl.tensor) -> tl.tu
 
 
 @triton.jit
-def open_pair(first: View, second: View, b: tl.tensor, h: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def open_pair(
+    first: View, second: View, b: tl.tensor, h: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
     """Open two matrices: one as wide as the keys, and one as wide as the values."""
     return (
         views.open_matrix(first, b, h, ROWS, S.key_width, S.tma),
@@ -55,7 +57,9 @@ def open_pair(first: View, second: View, b: tl.tensor, h: tl.tensor, ROWS: tl.co
 
 
 @triton.jit
-def read_pair(pair: tl.tuple, start: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr, RAGGED: tl.constexpr) -> tl.tuple:
+def read_pair(
+    pair: tl.tuple, start: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tuple:
     return (
         views.read_rows(pair[0], start, ROWS, S.key_width, S.key_size, S.tma, RAGGED),
         views.read_rows(pair[1], start, ROWS, S.value_width, S.value_size, S.tma, RAGGED),
@@ -101,7 +105,15 @@ def _attend(
 
 
 @triton.jit
-def _fold_runs(state: tl.tuple, real: tl.tensor, carry: View, tickets: tl.tensor, box: tl.tensor, run: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def _fold_runs(
+    state: tl.tuple,
+    real: tl.tensor,
+    carry: View,
+    tickets: tl.tensor,
+    box: tl.tensor,
+    run: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
     """The relay with a rescaled carry: the last run to arrive merges all, in their order."""
     acc, m, l = state
     rows = tl.arange(0, S.queries)
@@ -114,10 +126,17 @@ def _fold_runs(state: tl.tuple, real: tl.tensor, carry: View, tickets: tl.tensor
     tl.store(own + sums, l, real)
     last = relay.draw_ticket(tickets + box, S.runs) == S.runs - 1
     if last:
-        acc, m, l = tl.zeros_like(acc), tl.full(m.shape, float("-inf"), tl.float32), tl.zeros_like(l)
+        acc, m, l = (
+            tl.zeros_like(acc),
+            tl.full(m.shape, float("-inf"), tl.float32),
+            tl.zeros_like(l),
+        )
         for other in tl.range(0, S.runs, loop_unroll_factor=min(S.runs, 4)):
             part = parts + other * carry.strides[1]
-            part_m, part_l = relay.read_carry(part + maxima, real), relay.read_carry(part + sums, real)
+            part_m, part_l = (
+                relay.read_carry(part + maxima, real),
+                relay.read_carry(part + sums, real),
+            )
             part_acc = relay.read_carry(part + accs, real[:, None])
             acc, m, l = softmax.merge(acc, m, l, part_acc, part_m, part_l)
     return (acc, m, l), real & last
@@ -156,7 +175,10 @@ def attention(
         At(b, h, q, 0), real, band, key.sizes[2], lists, given, program, S.keys, S.walk
     )
     if S.runs > 1:
-        full, partial = mask.share_of(full, run, S.runs), mask.share_of(partial, S.runs - 1 - run, S.runs)
+        full, partial = (
+            mask.share_of(full, run, S.runs),
+            mask.share_of(partial, S.runs - 1 - run, S.runs),
+        )
 
     context = (queries, matrices, rows, entries, factor, given)
     nothing = tl.full([S.queries], float("-inf"), tl.float32)
@@ -171,8 +193,14 @@ def attention(
         dead = real & (state[1] <= dead_below)
         if len(sinks) > 0:
             dead &= views.read(sinks[0], (b, h, q)) <= dead_below
-        state = (tl.where(dead[:, None], 0.0, state[0]), tl.where(dead, nothing, state[1]), tl.where(dead, 0.0, state[2]))
-        every = mask.straight(0, tl.max(dead.to(tl.int32)) * ((key.sizes[2] + S.keys - 1) // S.keys))
+        state = (
+            tl.where(dead[:, None], 0.0, state[0]),
+            tl.where(dead, nothing, state[1]),
+            tl.where(dead, 0.0, state[2]),
+        )
+        every = mask.straight(
+            0, tl.max(dead.to(tl.int32)) * ((key.sizes[2] + S.keys - 1) // S.keys)
+        )
         state = _attend(state, context, every, dead, program, S, DEAD)
     acc, m, l = state
     if len(sinks) > 0:

@@ -77,13 +77,17 @@ def _sum_over_keys(
         at = At(rows.b, rows.h, rows.q, tile * S.keys + tl.arange(0, S.keys)[None, :])
         products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
         d_weights = tl.dot(d_out, tl.trans(values), input_precision=S.precision)
-        gradients = _differentiate(products, d_weights, terms, at, factor, given, program, S, TILES)[1]
+        gradients = _differentiate(
+            products, d_weights, terms, at, factor, given, program, S, TILES
+        )[1]
         d_products = gradients[0]
         if TILES != FULL:
             d_products = tl.where(at.k < given.lengths[1], d_products, 0.0)
         acc = tl.dot(d_products.to(keys.dtype), keys, acc, input_precision=S.precision)
         for i in tl.static_range(len(tables)):
-            leave_tile_sums(gradients[1 + i], tables[i], at, band, tile, given, tl.constexpr(S.tables[i]))
+            leave_tile_sums(
+                gradients[1 + i], tables[i], at, band, tile, given, tl.constexpr(S.tables[i])
+            )
     return acc
 
 
@@ -178,7 +182,9 @@ def _sum_over_queries(
         )
         products = tl.dot(keys, tl.trans(queries), input_precision=S.precision)
         d_weights = tl.dot(values, tl.trans(d_out), input_precision=S.precision)
-        weights, gradients = _differentiate(products, d_weights, terms, at, factor, given, program, S, TILES)
+        weights, gradients = _differentiate(
+            products, d_weights, terms, at, factor, given, program, S, TILES
+        )
         d_products = gradients[0]
         if TILES != FULL:
             weights = tl.where(at.q < given.lengths[0], weights, 0.0)
@@ -189,7 +195,14 @@ def _sum_over_queries(
 
 
 @triton.jit
-def _dead_tiles(dead_bands: View, b: tl.tensor, h: tl.tensor, band_rows: tl.tensor, height: tl.tensor, S: tl.constexpr) -> mask.Walk:
+def _dead_tiles(
+    dead_bands: View,
+    b: tl.tensor,
+    h: tl.tensor,
+    band_rows: tl.tensor,
+    height: tl.tensor,
+    S: tl.constexpr,
+) -> mask.Walk:
     """The tiles of queries from the first dead row to the last."""
     first, last = tl.cast(dead_bands.sizes[2], tl.int32), tl.zeros([], tl.int32)
     for start in range(0, dead_bands.sizes[2], 256):

@@ -105,7 +105,9 @@ class MapSettings:
 
 
 @triton.jit
-def classify_tiles(shape: tl.tuple, given: Given, program: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def classify_tiles(
+    shape: tl.tuple, given: Given, program: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
     """The state of each tile of a map of this shape."""
     batches = (shape[3] + S.batch - 1) // S.batch
     row = tl.program_id(0) // batches
@@ -114,7 +116,10 @@ def classify_tiles(shape: tl.tuple, given: Given, program: tl.constexpr, S: tl.c
     q = band * TILE + tl.arange(0, S.rows)[None, :, None]
     k = tiles * TILE + tl.arange(0, S.columns)[None, None, :]
     state = program("state", At(b, h, q, k), given, None, None)[0]
-    state, tiles = tl.reshape(tl.broadcast(state, tiles)[0], [S.batch, 1]), tl.reshape(tiles, [S.batch, 1])
+    state, tiles = (
+        tl.reshape(tl.broadcast(state, tiles)[0], [S.batch, 1]),
+        tl.reshape(tiles, [S.batch, 1]),
+    )
     return state, (b, h, band, tiles), tiles < shape[3]
 
 

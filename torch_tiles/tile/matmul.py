@@ -23,7 +23,15 @@ class MatmulSettings:
 
 
 @triton.jit
-def _contract(x: tl.tensor, w: tl.tensor, x_step: tl.tensor, w_step: tl.tensor, tiles: tl.tuple, length: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _contract(
+    x: tl.tensor,
+    w: tl.tensor,
+    x_step: tl.tensor,
+    w_step: tl.tensor,
+    tiles: tl.tuple,
+    length: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
     """Sum over `tiles`, a (start, stop, step). `x` and `w` point at the start of each vector."""
     # Lane-wise, each lane keeps its own sum; the lanes meet once, after the loop.
     acc = tl.zeros([S.depth if S.rows == 1 else S.rows, S.columns], tl.float32)
@@ -45,7 +53,7 @@ def _contract(x: tl.tensor, w: tl.tensor, x_step: tl.tensor, w_step: tl.tensor, 
 
 @triton.jit
 def matmul(x: View, w: View, bias: tl.tuple, relayed: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    """x[i, j] @ w[i, j] + bias, with `bias` a tuple of at most one and `relayed` (carry, counters)."""
+    """x[i, j] @ w[i, j] + bias. `bias` is (view,) and `relayed` (carry, counters), or empty."""
     height, length, width = x.sizes[2], x.sizes[3], w.sizes[3]
     box, run = tl.program_id(0) // S.runs, tl.program_id(0) % S.runs
     if S.turns:

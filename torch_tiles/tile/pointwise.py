@@ -1,6 +1,5 @@
 """The operations of score programs whose Triton form differs from PyTorch's."""
 
-
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice

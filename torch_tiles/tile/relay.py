@@ -4,7 +4,6 @@ Either the runs take turns at one carry, or each leaves its part and the last to
 them. Both give the same bits, and both leave their counters at zero for the next launch.
 """
 
-
 import triton
 import triton.language as tl
 
@@ -30,7 +29,14 @@ def read_carry(pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def take_turn(part: tl.tensor, carry: tl.tensor, wanted: tl.tensor, turn: tl.tensor, run: tl.tensor, holders: tl.tensor) -> tl.tensor:
+def take_turn(
+    part: tl.tensor,
+    carry: tl.tensor,
+    wanted: tl.tensor,
+    turn: tl.tensor,
+    run: tl.tensor,
+    holders: tl.tensor,
+) -> tl.tensor:
     """Add `part` to the runs before it. Only the first `holders` runs hold work and take part."""
     if run < holders:
         if run > 0:
@@ -46,7 +52,13 @@ def take_turn(part: tl.tensor, carry: tl.tensor, wanted: tl.tensor, turn: tl.ten
 
 @triton.jit
 def fold(
-    part: tl.tensor, parts: tl.tensor, spacing: tl.tensor, wanted: tl.tensor, tickets: tl.tensor, run: tl.tensor, RUNS: tl.constexpr
+    part: tl.tensor,
+    parts: tl.tensor,
+    spacing: tl.tensor,
+    wanted: tl.tensor,
+    tickets: tl.tensor,
+    run: tl.tensor,
+    RUNS: tl.constexpr,
 ) -> tl.tuple:
     """Leave `part`. Returns the sum of all parts if this run arrived last, and whether it did."""
     tl.store(parts + run * spacing, part, wanted)

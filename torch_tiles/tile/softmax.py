@@ -1,6 +1,5 @@
 """The online softmax: a row's state is its maximum `m` and its sum `l` of exp(score - m)."""
 
-
 import triton
 import triton.language as tl
 
@@ -35,7 +34,14 @@ def step_scaled(scores: tl.tensor, factor: tl.tensor, m: tl.tensor, l: tl.tensor
 
 
 @triton.jit
-def merge(acc: tl.tensor, m: tl.tensor, l: tl.tensor, other_acc: tl.tensor, other_m: tl.tensor, other_l: tl.tensor) -> tl.tuple:
+def merge(
+    acc: tl.tensor,
+    m: tl.tensor,
+    l: tl.tensor,
+    other_acc: tl.tensor,
+    other_m: tl.tensor,
+    other_l: tl.tensor,
+) -> tl.tuple:
     """The accumulator and state over two sets of keys together."""
     m_new = tl.maximum(m, other_m)
     alpha, beta = weigh(m, m_new), weigh(other_m, m_new)

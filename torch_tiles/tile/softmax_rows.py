@@ -28,12 +28,16 @@ def _read_logits(scores: View, given: Given, program: tl.constexpr, S: tl.conste
     at = At(b, h, q[:, None], chunk * S.columns + tl.arange(0, S.columns)[None, :])
     # With whole-tile indices, a broadcast mask is loaded in the scores' layout, not in its own.
     q_tile, k_tile = tl.broadcast(at.q, at.k)
-    logits = program("masked", At(b, h, q_tile, k_tile), given, views.read(scores, at).to(tl.float32), None)[0]
+    logits = program(
+        "masked", At(b, h, q_tile, k_tile), given, views.read(scores, at).to(tl.float32), None
+    )[0]
     return tl.where(at.k < scores.sizes[3], logits, float("-inf")), at, q, chunk
 
 
 @triton.jit
-def chunk_states(scores: View, sums: View, given: Given, program: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def chunk_states(
+    scores: View, sums: View, given: Given, program: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
     """Each chunk's own state: returns the maxima and writes the sums."""
     logits, at, _, chunk = _read_logits(scores, given, program, S)
     m = tl.max(logits, 1, keep_dims=True)

@@ -1,5 +1,4 @@
-"""Gradients of captured tables. Each tile stores its sums where no other does; the host adds them."""
-
+"""Gradients of captured tables. Each tile stores its own sums, which are added up afterwards."""
 
 import triton
 import triton.language as tl
@@ -10,7 +9,13 @@ from torch_tiles.tile.views import At, Given, View
 
 @triton.jit
 def leave_tile_sums(
-    gradient: tl.tensor, sums: View, at: At, band: tl.tensor, tile: tl.tensor, given: Given, ALONG: tl.constexpr
+    gradient: tl.tensor,
+    sums: View,
+    at: At,
+    band: tl.tensor,
+    tile: tl.tensor,
+    given: Given,
+    ALONG: tl.constexpr,
 ) -> None:
     """ALONG is what the table varies along: "qk", "q", "k", "lag" or ""."""
     gradient = tl.where((at.q < given.lengths[0]) & (at.k < given.lengths[1]), gradient, 0.0)

@@ -89,7 +89,12 @@ def write(view: View, index: tl.tuple, value: tl.tensor, wanted: tl.tensor) -> N
 
 @triton.jit
 def open_matrix(
-    view: View, b: tl.tensor, h: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr
+    view: View,
+    b: tl.tensor,
+    h: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tuple:
     """The matrix `view[b, h]`, to be read by `read_rows`."""
     data = view.data + b * view.strides[0] + h * view.strides[1]

@@ -1,0 +1,32 @@
+# Each target sets up its environment first. TORCH picks a version, as in TORCH='torch==2.11.*'.
+VENV ?= .venv
+TORCH ?= torch
+PYTHON = $(VENV)/bin/python
+PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test smoke lint gpu
+
+demo: $(VENV)/.ready
+	$(PYTHON) docs/examples/demo.py
+
+# Twice: on the device at hand, then through the Triton kernels in the interpreter.
+test: $(VENV)/.ready
+	$(PYTEST) $(ONLY)
+	TRITON_INTERPRET=1 $(PYTEST) $(ONLY)
+
+smoke:
+	$(MAKE) test ONLY='-m smoke'
+
+lint: $(VENV)/.ready
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+gpu: $(VENV)/.ready
+	PYTHON=$(PYTHON) benchmarks/gpu.sh
+
+$(VENV)/.ready: pyproject.toml
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install -q uv
+	UV_NATIVE_TLS=1 $(VENV)/bin/uv pip install -q -p $(PYTHON) -e '.[test,lint]' '$(TORCH)'
+	touch $@
