@@ -14,11 +14,10 @@ from torch import Tensor
 from inductor_ext.match.site import Site
 from inductor_ext.match.state import name_of
 from inductor_ext.rewrite.tables import Inputs
-from torch_tiles.cpu.attention import as_scale_and_bias
 from torch_tiles.kernels.plan import known
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
-from torch_tiles.score.masking import slope
+from torch_tiles.score.masking import as_scale_and_bias, slope
 from torch_tiles.score.program import Program
 
 _SHORT = 200

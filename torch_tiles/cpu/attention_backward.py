@@ -1,38 +1,34 @@
-"""Attention's backward band by band, on matmuls.
+"""Attention's backward, block by block over the visible keys.
 
-ATen's fused backward is barely faster, and works from m + log(l), which is too coarse.
+ATen's fused backward is no faster, and works from m + log(l), which is too coarse.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import attention as forward
-from torch_tiles.cpu.attention import Site, grouped
+from torch_tiles.cpu import blocks
 from torch_tiles.cpu.bands import Band
+from torch_tiles.cpu.blocks import Method, Site, product, unfolded
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients, learned_table, varies_along
 from torch_tiles.score.evaluate import Box, evaluate, lag_window
 from torch_tiles.score.expr import Expr
-from torch_tiles.score.masking import masking_of
+from torch_tiles.score.masking import masking_of, split_factor
 
 
 class Rows(NamedTuple):
-    """What is known of each row. An infinite `m` takes the row out."""
+    """Each row's terms. Weights stay unnormalised, which spares each score a pass."""
 
-    d_out: Tensor
-    m: Tensor
-    l: Tensor
-    delta: Tensor
-
-    def only(self, wanted: Tensor) -> Rows:
-        m, delta = self.m.where(wanted, math.inf), self.delta.where(wanted, 0.0)
-        return self._replace(m=m, l=self.l.where(wanted, 1.0), delta=delta)
+    shift: Tensor | None
+    normaliser: Tensor
+    d_out: Tensor  # normalised
+    d_lse: Tensor | None
 
 
 class Sums(NamedTuple):
@@ -43,67 +39,74 @@ class Sums(NamedTuple):
 
 
 def attention_backward(
-    site: Site, d_out: Tensor, d_l: Tensor | None, results: forward.Result, sums: Sums
+    site: Site, d_out: Tensor, d_l: Tensor | None, m: Tensor, l: Tensor, sums: Sums
 ) -> None:
     """Adds into `sums`, which are in the score's dtype."""
-    out, m, l = results
     if not m.numel() or not site.key.shape[2]:
         return
-    d_out, out = (x.to(site.dtype) for x in (d_out, out))
-    delta = torch.linalg.vecdot(d_out, out)
-    rows = Rows(d_out, m, l, delta if d_l is None else delta - d_l * l)
-    if not site.program.nan_rows:
-        rows = rows.only(l != 0)
-    dead = (rows.m <= masking_of(site.program.score).dead_below) & site.query.is_cpu
-    any_dead = site.query.is_cpu and bool(dead.any())
-    live = rows.only(~dead) if any_dead else rows
-    for band in site.bands():
-        if band.pieces:
-            _add_band(site, band, live, sums)
-    if any_dead:
-        rows = rows.only(dead)
-        for box in forward.flagged_boxes(dead, band.box):
-            _add_band(site, site.whole_rows(box), rows, sums)
+
+    def terms(wanted: Tensor, method: Method) -> Rows:
+        unshifted = method is Method.UNSHIFTED
+        factor = (((-m).exp() if unshifted else 1.0) / l).where(wanted, 0.0)
+        shift = None if unshifted else m.where(wanted, math.inf)[..., None]
+        d_lse = None if d_l is None else (d_l * l)[..., None]
+        return Rows(shift, factor[..., None], d_out * factor[..., None], d_lse)
+
+    counted = torch.ones_like(m, dtype=torch.bool) if site.program.nan_rows else l != 0
+    dead = counted & (m <= masking_of(site.program.score).dead_below) & site.query.is_cpu
+    method = site.method(look=True)
+    rows = terms(counted & ~dead, method)
+    for block in site.blocks():
+        if block.pieces:
+            _add_block(site, block, method, rows, sums)
+    if site.query.is_cpu and dead.any():
+        rows = terms(dead, Method.WHOLE)
+        for box in blocks.flagged_boxes(dead, site.box):
+            for block in site.blocks_over_all_keys(box):
+                _add_block(site, block, Method.WHOLE, rows, sums)
 
 
-def _add_along_keys(site: Site, band: Band, total: Tensor | None, part: Tensor) -> None:
-    runs = band.runs()
-    if total is not None:
-        for run, piece in zip(runs, part.split([run.stop - run.start for run in runs], 2)):
-            total[(*site.key_index(band.box), run)].add_(piece)
+def _add_along_keys(site: Site, block: Band, total: Tensor, part: Tensor) -> None:
+    for keys, columns in block.placed(block.runs()):
+        target = total[(*site.key_index(block.box), keys)]
+        target.add_(part[:, columns].view(target.shape))
 
 
-def _add_band(site: Site, band: Band, rows: Rows, sums: Sums) -> None:
-    score, inner = site.program.score, masking_of(site.program.score).inner
-    leaves = (E.score(site.dtype), *sums.tables)
-    for block in forward.blocks(site, band):
-        index = block.box.slices[:3]
-        query, key, value = site.operands(block)
-        d_out = rows.d_out[index]
-        m, l, delta = (x[index][..., None] for x in rows[1:])
-        products = forward.products_of(query, key)
-        reread = any("score" in g.reads for g in gradients(score, leaves))
-        weights = forward.logits(site, block, products.clone() if reread else products)
-        weights.sub_(m).exp_().div_(l)
-        weight = forward.over_pieces(site.program.weight, block) if site.program.weight else None
-        d_scores = forward.products_of(d_out, value)
-        d_scores = (d_scores if weight is None else d_scores.mul_(weight)).sub_(delta).mul_(weights)
-        if sums.value is not None:
-            weights = weights if weight is None else weights.mul_(weight)
-            _add_along_keys(site, block, sums.value, grouped(weights, key).mT @ grouped(d_out, key))
-        for (keys, full), columns in block.columns():
-            box, part = block.box.along(3, keys), d_scores[..., columns]
-            d_product, *d_tables = gradients(inner if full else score, leaves)
-            given: dict[str, Any] = {"score": products[..., columns], "upstream": part}
-            for (table, total), d_table in zip(sums.tables.items(), d_tables):
-                _add_to_table(table, total, evaluate(d_table, box, **given).expand_as(part), box)
-            result = evaluate(d_product, box, consume=True, **given)
-            if result is not part:
-                part.copy_(result)
-        if sums.query is not None:
-            sums.query[index].add_((grouped(d_scores, key) @ key).view(query.shape))
-        if sums.key is not None:
-            _add_along_keys(site, block, sums.key, grouped(d_scores, key).mT @ grouped(query, key))
+def _add_block(site: Site, block: Band, method: Method, rows: Rows, sums: Sums) -> None:
+    index, score = block.box.slices[:3], site.program.score
+    query, d_out = site.by_rows(site.query, block), site.by_rows(rows.d_out, block)
+    key, value = site.by_keys(site.key, block), site.by_keys(site.value, block)
+    logits = blocks.logits_of(site, block, query, key, method)
+    weights = blocks.exponentiate(logits, None if rows.shift is None else rows.shift[index])
+    weight = blocks.weight_of(site, block)
+    d_scores = product(d_out, value.mT)
+    upstream = unfolded(d_scores, block)
+    (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
+    # Summed from these very terms, not from the output, so that it cancels against them.
+    delta = upstream.sum(3, keepdim=True)
+    delta = delta if rows.d_lse is None else delta - rows.d_lse[index]
+    upstream.addcmul_(weights, delta * rows.normaliser[index], value=-1)
+    if sums.value is not None:
+        weights = (weights if weight is None else weights.mul_(weight)).view(d_scores.shape)
+        _add_along_keys(site, block, sums.value, product(weights.mT, d_out))
+
+    # A hidden key has no weight, so its upstream is zero whatever the mask's derivative.
+    root = score if method is Method.WHOLE else masking_of(score).inner
+    d_product, *d_tables = found = gradients(root, (E.score(site.dtype), *sums.tables))
+    reads_score = any("score" in gradient.reads for gradient in found)
+    given = {"score": unfolded(product(query, key.mT), block)} if reads_score else {}
+    for keys, columns in block.placed(block.runs()):
+        box = block.box.along(3, keys)
+        leaves = {name: x[..., columns] for name, x in {"upstream": upstream, **given}.items()}
+        for (table, total), d_table in zip(sums.tables.items(), d_tables):
+            gradient = evaluate(d_table, box, consume="", **leaves).expand_as(leaves["upstream"])
+            _add_to_table(table, total, gradient, box)
+    d_product, factor = split_factor(d_product)
+    blocks.apply_in_place(d_product, block, upstream, "upstream", **given)
+    if sums.query is not None:
+        sums.query[index].add_(unfolded(product(d_scores, key, factor), block))
+    if sums.key is not None:
+        _add_along_keys(site, block, sums.key, product(d_scores.mT, query, factor))
 
 
 def _add_to_table(table: Expr, total: Tensor, gradient: Tensor, box: Box) -> None:

@@ -16,7 +16,7 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.tile_states import FULL, PARTIAL, SKIPPED, TILE, state_of, states_shape
 
-_MOST_SCORES = 1 << 22  # in a band of one head, which bounds the memory
+_STRIP_SCORES = 1 << 24
 
 
 class Piece(NamedTuple):
@@ -32,12 +32,13 @@ class Band(NamedTuple):
     def width(self) -> int:
         return sum(piece.keys.stop - piece.keys.start for piece in self.pieces)
 
-    def columns(self) -> Iterator[tuple[Piece, slice]]:
-        """Each piece with its place among the band's keys."""
+    @staticmethod
+    def placed(parts: list[slice]) -> Iterator[tuple[slice, slice]]:
+        """Each range of keys, with its place among the band's columns."""
         start = 0
-        for piece in self.pieces:
-            stop = start + piece.keys.stop - piece.keys.start
-            yield piece, slice(start, stop)
+        for keys in parts:
+            stop = start + keys.stop - keys.start
+            yield keys, slice(start, stop)
             start = stop
 
     def runs(self) -> list[slice]:
@@ -55,7 +56,7 @@ def tile_states(score: Expr, box: Box) -> Tensor:
     shape = tuple(part.stop for part in box.slices)
     batch, heads, down, across = states_shape(score, shape)
     state = state_of(score)
-    step = max(1, 4 * _MOST_SCORES // max(batch * heads * shape[3] * TILE, 1))
+    step = max(1, _STRIP_SCORES // max(batch * heads * shape[3] * TILE, 1))
     strips = []
     for first in range(0, max(down, 1), step):
         rows = slice(first * TILE, min((first + step) * TILE, shape[2]))
@@ -69,8 +70,8 @@ def _index_states(score: Expr, shape: tuple[int, ...], sizes: tuple[int, ...]) -
     return tile_states(score, Box.whole(shape, (), sizes, torch.device("cpu"))).numpy()
 
 
-def bands(score: Expr, box: Box, states: Tensor | None, rows: int) -> Iterator[Band]:
-    """Bands of at least `rows` rows, a multiple of TILE; taller where their keys are the same."""
+def bands(score: Expr, box: Box, states: Tensor | None) -> Iterator[Band]:
+    """Bands one or two tiles tall, and taller where their keys are the same."""
     batch, _heads, height, length = shape = tuple(part.stop for part in box.slices)
     hides = masking_of(score).hides
     if not hides or box.device.type != "cpu" or max(height, length) <= TILE:
@@ -83,14 +84,15 @@ def bands(score: Expr, box: Box, states: Tensor | None, rows: int) -> Iterator[B
         else:
             table = _index_states(score, shape, tuple(box.sizes))
         grid = coarsen(table, 1, table.shape[1])[:, 0]
+    # Taller bands multiply faster, but see more keys that only some of their rows need.
+    rows = TILE if (grid != SKIPPED).sum(2).mean() < 12 else 2 * TILE
     grid = coarsen(grid, 1, rows // TILE)
-    tallest = max(1, _MOST_SCORES // (length * rows))
-    for entries, matrix in _equal_runs(grid, batch):
+    for entries, matrix in _equal_runs(grid):
         part = box.along(0, entries if len(grid) > 1 else slice(0, batch))
-        for steps, row in _equal_runs(matrix, tallest):
+        for steps, row in _equal_runs(matrix):
             pieces = [
                 Piece(slice(tiles.start * TILE, min(tiles.stop * TILE, length)), state == FULL)
-                for tiles, state in _equal_runs(row, length)
+                for tiles, state in _equal_runs(row)
                 if state != SKIPPED
             ]
             yield Band(
@@ -106,9 +108,8 @@ def coarsen(states: np.ndarray, axis: int, factor: int) -> np.ndarray:
     return np.where(low == high, low, PARTIAL)
 
 
-def _equal_runs(items: np.ndarray, longest: int) -> Iterator[tuple[slice, np.ndarray]]:
+def _equal_runs(items: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     changes = (items[1:] != items[:-1]).any(tuple(range(1, items.ndim)))
     edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(items)]
     for start, stop in itertools.pairwise(edges):
-        for first in range(start, stop, longest):
-            yield slice(first, min(first + longest, stop)), items[start]
+        yield slice(start, stop), items[start]

@@ -18,12 +18,16 @@ def logits(
     score = parse(program).score
     box = Box.whole(scores.shape, captures, sizes, scores.device)
     products = scores.to(score.dtype)
-    return evaluate(score, box, consume=products is not scores, score=products).expand_as(scores)
+    return evaluate(
+        score, box, consume="score" * (products is not scores), score=products
+    ).expand_as(scores)
 
 
 def weigh(x: Tensor, m: Tensor) -> Tensor:
     """exp(x - m), and 0 when both are -inf."""
-    return (x - m.masked_fill(m == -math.inf, 0.0)).exp_()
+    return (
+        (x - m.masked_fill(m == -math.inf, 0.0)).mul_(math.log2(math.e)).exp2_()
+    )  # faster than exp
 
 
 def softmax(x: Tensor) -> Tensor:

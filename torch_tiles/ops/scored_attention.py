@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_tiles.cpu import attention as cpu
 from torch_tiles.cpu import attention_backward as cpu_backward
 from torch_tiles.cpu import bands
+from torch_tiles.cpu.blocks import Site
 from torch_tiles.kernels.plan import hint, known
 from torch_tiles.kernels.target import target_of
 from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, fold_into_batch
@@ -86,7 +87,7 @@ def _allocate(
 def _portable(*args: Any) -> cpu.Result:
     query, key, value, program, captures, sizes, states, sinks, _, exact_state = args
     results = _allocate(*args)
-    site = cpu.Site(query, key, value, parse(program), captures, sizes, states)
+    site = Site(query, key, value, parse(program), captures, sizes, states)
     cpu.attention(site, sinks, exact_state, results)
     return results
 
@@ -158,9 +159,9 @@ def _like(x: Tensor) -> Tensor:
 
 
 def _portable_gradients(*args: Any) -> list[Tensor]:
-    d_out, d_l, out, m, l, query, key, value, program, captures, sizes, states = args[:12]
+    d_out, d_l, _, m, l, query, key, value, program, captures, sizes, states = args[:12]
     learned, want_query, want_keys = args[12:]
-    site = cpu.Site(query, key, value, parse(program), captures, sizes, states)
+    site = Site(query, key, value, parse(program), captures, sizes, states)
     results = _allocate_gradients(*args)
     totals = [x.zero_().to(site.dtype) for x in results]
     sums = cpu_backward.Sums(
@@ -169,7 +170,7 @@ def _portable_gradients(*args: Any) -> list[Tensor]:
         totals[2] if want_keys else None,
         cpu_backward.tables_of(site, learned, totals[3:]),
     )
-    cpu_backward.attention_backward(site, d_out, d_l, (out, m, l), sums)
+    cpu_backward.attention_backward(site, d_out, d_l, m, l, sums)
     return [result.copy_(total) for result, total in zip(results, totals)]
 
 

@@ -41,16 +41,16 @@ class Box(NamedTuple):
         return steps.view([part.stop - part.start if i == axis else 1 for i in range(4)])
 
 
-def evaluate(root: Expr, box: Box, *, consume: bool = False, **leaves: Tensor) -> Tensor:
-    """A 4-d tensor that broadcasts to the box. With `consume`, the leaves may be overwritten."""
+def evaluate(root: Expr, box: Box, *, consume: str = "", **leaves: Tensor) -> Tensor:
+    """A 4-d tensor that broadcasts to the box. The leaf named `consume` may be overwritten."""
     root, steps = _schedule(root)
     values: dict[Expr, Tensor] = {}
     for e, reusable in steps:
         if e.op in leaves:
             values[e] = leaves[e.op]
-        elif consume and reusable:
+        elif reusable and consume in e.args[0].reads:
             first, *rest = (values[arg] for arg in e.args)
-            values[e] = getattr(first, f"{e.op}_")(*rest)
+            values[e] = _tanh_(first) if e.op == "tanh" else getattr(first, f"{e.op}_")(*rest)
         else:
             values[e] = _compute(e, values, box)
     result = values[root]
@@ -71,6 +71,20 @@ def _schedule(root: Expr) -> tuple[Expr, list[tuple[Expr, bool]]]:
         return bool(e.args[0].reads & {"score", "upstream"})
 
     return root, [(e, reusable(e)) for e in order if uses[e] or e is root]
+
+
+def _tanh_(x: Tensor) -> Tensor:
+    """Soft-capping mostly sees small values, where Lambert's continued fraction is exact to
+    float32 within five terms, and twice as fast as `tanh` on a CPU."""
+    if not x.is_cpu or x.dtype != torch.float32 or x.numel() < 1 << 14:
+        return x.tanh_()
+    square = x * x
+    if not square.max() <= 0.6:
+        return x.tanh_()
+    rest = torch.add(x.new_full((), 7.0), square, alpha=1 / 9)
+    for term in (5.0, 3.0, 1.0):
+        torch.addcdiv(x.new_full((), term), square, rest, out=rest)
+    return x.div_(rest)
 
 
 def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:

@@ -122,3 +122,13 @@ def slope(e: Expr) -> float | None:
         return left * e.args[1].value if e.args[1].is_const else None
     right = slope(e.args[1])
     return None if right is None else left + (right if e.op == "add" else -right)
+
+
+@functools.lru_cache(1024)
+def as_scale_and_bias(score: Expr) -> tuple[float, Expr, Expr] | None:
+    """The score of live rows as scale * product + bias: (scale, bias in full tiles, in others)."""
+    inner, zero = masking_of(score).inner, {E.score(score.dtype): E.const(0.0, score.dtype)}
+    scale = slope(inner)
+    if scale is None or not 0 < scale < math.inf:
+        return None
+    return scale, E.substitute(inner, zero), E.substitute(score, zero)

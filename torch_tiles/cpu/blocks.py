@@ -1,0 +1,190 @@
+"""What the forward and the backward do alike: cut bands into blocks, and make a block's logits."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiles.cpu.bands import Band, Piece, bands
+from torch_tiles.score import expr as E
+from torch_tiles.score.evaluate import Box, evaluate
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.masking import as_scale_and_bias, masking_of, split_factor
+from torch_tiles.score.program import Program
+
+LOG2E = math.log2(math.e)
+_BLOCK_SCORES = 1 << 21  # so that a block's passes stay in cache
+_MODEST = 40.0  # logits up to this size neither overflow nor vanish in float32
+
+
+class Method(enum.Enum):
+    WHOLE = "the whole program on every score"
+    ADDED = "masks are added to partial tiles, which is wrong for dead rows and hidden NaNs"
+    UNSHIFTED = "as ADDED, on logits so modest that the maximum need not be subtracted"
+
+
+class Parts(NamedTuple):
+    """A score as body(scale * product) + bias."""
+
+    scale: float
+    body: Expr | None
+    full_bias: Expr
+    partial_bias: Expr
+
+
+@functools.lru_cache(1024)
+def parts_of(score: Expr) -> Parts | None:
+    if additive := as_scale_and_bias(score):
+        return Parts(additive[0], None, *additive[1:])
+    masking, zero = masking_of(score), E.const(0.0, score.dtype)
+    if masking.visible is not masking.unmasked:
+        return None
+    return Parts(1.0, masking.inner, zero, E.where(masking.visible, zero, -math.inf))
+
+
+def _is_zero(e: Expr) -> bool:
+    return e.is_const and e.value == 0
+
+
+class Site(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    program: Program
+    captures: Sequence[Tensor]
+    sizes: Sequence[int]
+    states: Tensor | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.program.score.dtype
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[1] // self.key.shape[1]
+
+    @property
+    def box(self) -> Box:
+        shape = (*self.query.shape[:3], self.key.shape[2])
+        return Box.whole(shape, self.captures, self.sizes, self.query.device)
+
+    @property
+    def is_only_scaled(self) -> bool:
+        return split_factor(masking_of(self.program.score).inner)[0].op == "score"
+
+    def method(self, look: bool) -> Method:
+        """With `look`, read the queries and keys to bound the logits."""
+        parts, masking = parts_of(self.program.score), masking_of(self.program.score)
+        if parts is None or not self.query.is_cpu:
+            return Method.WHOLE
+        if not look:
+            return Method.ADDED
+        bound = parts.scale
+        for x in (self.query, self.key):
+            bound *= torch.linalg.vector_norm(x, dim=3, dtype=self.dtype).max().item()
+        if bound <= _MODEST and self.is_only_scaled and masking.visible is masking.unmasked:
+            return Method.UNSHIFTED
+        return Method.ADDED if math.isfinite(bound) else Method.WHOLE
+
+    def blocks(self) -> Iterator[Band]:
+        for band in bands(self.program.score, self.box, self.states):
+            yield from self._cut(band)
+
+    def blocks_over_all_keys(self, box: Box) -> Iterator[Band]:
+        return self._cut(Band(box, [Piece(slice(0, self.key.shape[2]), False)]))
+
+    def _cut(self, band: Band) -> Iterator[Band]:
+        entries, heads, rows, keys = band.box.slices
+        budget = _BLOCK_SCORES if self.query.is_cpu else _BLOCK_SCORES << 4
+        per_row = self.group * max(band.width, 1)
+        threads = torch.get_num_threads()  # each takes whole matrices of a batched product
+        height = min(max(budget // (per_row * 2 * threads), 64), rows.stop - rows.start)
+        groups = max(budget // (per_row * height), 1)
+        pieces = -(-self.key.shape[1] // groups)
+        width = -(-self.key.shape[1] // (pieces * threads)) * threads * self.group
+        # Joining batch entries may copy the operands, which only tiny blocks can afford.
+        depth = max(1, groups // (8 * self.key.shape[1]))
+        for b in steps(entries, depth):
+            for h in steps(heads, width):
+                for q in steps(rows, height):
+                    yield Band(band.box._replace(slices=(b, h, q, keys)), band.pieces)
+
+    def key_index(self, box: Box) -> tuple[slice, slice]:
+        batch, heads = box.slices[:2]
+        return batch, slice(heads.start // self.group, heads.stop // self.group)
+
+    def by_rows(self, x: Tensor, block: Band) -> Tensor:
+        """The block's part of `x` as a batch of matrices, grouped heads folded into rows."""
+        part = x[block.box.slices[:3]]
+        return part.reshape(-1, self.group * part.shape[2], part.shape[3]).to(self.dtype)
+
+    def by_keys(self, x: Tensor, block: Band) -> Tensor:
+        lead = self.key_index(block.box)
+        parts = [x[(*lead, run)] for run in block.runs()]
+        return (torch.cat(parts, 2) if len(parts) > 1 else parts[0]).flatten(0, 1).to(self.dtype)
+
+
+def steps(whole: slice, step: int) -> Iterator[slice]:
+    return (slice(i, min(i + step, whole.stop)) for i in range(whole.start, whole.stop, step))
+
+
+def unfolded(x: Tensor, block: Band) -> Tensor:
+    """The inverse of `Site.by_rows`."""
+    return x.view(*(part.stop - part.start for part in block.box.slices[:3]), x.shape[2])
+
+
+def product(a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
+    out = a.new_empty(a.shape[0], a.shape[1], b.shape[2])
+    return out.baddbmm_(a, b, beta=0, alpha=factor)
+
+
+def apply_in_place(root: Expr, block: Band, target: Tensor, leaf: str, **others: Tensor) -> None:
+    """Overwrite `target`, which holds `leaf` for the block, with `root`."""
+    for keys, columns in block.placed(block.runs()):
+        part = target[..., columns]
+        given = {name: x[..., columns] for name, x in others.items()}
+        result = evaluate(root, block.box.along(3, keys), consume=leaf, **{leaf: part, **given})
+        if result is not part:
+            part.copy_(result)
+
+
+def weight_of(site: Site, block: Band) -> Tensor | None:
+    root = site.program.weight
+    if root is None:
+        return None
+    parts = [evaluate(root, block.box.along(3, run)) for run in block.runs()]
+    return torch.cat(parts, 3) if len(parts) > 1 and "k" in root.reads else parts[0]
+
+
+def logits_of(site: Site, block: Band, query: Tensor, key: Tensor, method: Method) -> Tensor:
+    """Shaped as the block. UNSHIFTED logits are in base 2."""
+    parts = None if method is Method.WHOLE else parts_of(site.program.score)
+    scale = (parts.scale if parts else 1.0) * (LOG2E if method is Method.UNSHIFTED else 1.0)
+    logits = unfolded(product(query, key.mT, scale), block)
+    if body := parts.body if parts else site.program.score:
+        apply_in_place(body, block, logits, "score")
+    if parts:
+        placed = block.placed([piece.keys for piece in block.pieces])
+        for (keys, columns), (_, full) in zip(placed, block.pieces):
+            if not _is_zero(bias := parts.full_bias if full else parts.partial_bias):
+                logits[..., columns].add_(evaluate(bias, block.box.along(3, keys)))
+    return logits
+
+
+def exponentiate(logits: Tensor, shift: Tensor | None) -> Tensor:
+    """In place. `exp2` is twice as fast as `exp`, and ten times on hidden keys."""
+    return (logits if shift is None else logits.sub_(shift).mul_(LOG2E)).exp2_()
+
+
+def flagged_boxes(flags: Tensor, box: Box) -> Iterator[Box]:
+    """Boxes that cover the flagged rows of `flags`, [batch, heads, rows]."""
+    for b in flags.flatten(1).any(1).nonzero()[:, 0].tolist():
+        rows = flags[b].any(0).nonzero()[:, 0]
+        for run in rows.tensor_split(((rows.diff() > 16).nonzero()[:, 0] + 1).tolist()):
+            yield box.along(0, slice(b, b + 1)).along(2, slice(int(run[0]), int(run[-1]) + 1))
