@@ -61,7 +61,7 @@ def main() -> int:
     options = parser.parse_args()
     chosen = [
         case
-        for module in (attention_cases, op_cases, model_cases)
+        for module in (op_cases, attention_cases, model_cases)
         for case in module.cases()
         if (case.quick or not options.quick)
         and any(part in f"{case.group}: {case.name}" for part in options.only or [""])

@@ -202,7 +202,14 @@ def cases() -> Iterator[Case]:
         for shape in shapes:
             for variant in ("softcap", "alibi", "window", "t5", "sinks"):
                 yield _case("hand-written", by_hand, variant, shape)
-                yield _case("training", by_hand, variant, shape, shape != shapes[2], train=True)
+                yield _case(
+                    "training",
+                    by_hand,
+                    variant,
+                    shape,
+                    shape != shapes[2] or variant == "window",
+                    train=True,
+                )
             for variant in ("padded", "window", "packed"):
                 yield _case("SDPA with a mask", by_sdpa, variant, shape)
         for variant in ("dense", "causal"):

@@ -159,7 +159,11 @@ class AttentionRewriter:
             return F.scaled_dot_product_attention(query, key, value, **plain), fusion(
                 "PyTorch SDPA"
             )
-        if self.options.kernels == "auto" and not target and suits_inline(site, query.shape[3]):
+        if (
+            self.options.kernels == "auto"
+            and not target
+            and suits_inline(site, query.shape[3], value.shape[3])
+        ):
             return attend_inline(site, inputs, query, key, value), fusion("CPU, one band")._replace(
                 text=program.text
             )
@@ -196,6 +200,6 @@ class AttentionRewriter:
             states,
             sinks,
             token_major,
-            False,
+            torch.is_grad_enabled() and ops.needs_exact_state(program, query),
         )
         return out, described._replace(text=program.text)

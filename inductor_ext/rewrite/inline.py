@@ -17,10 +17,10 @@ from inductor_ext.rewrite.tables import Inputs
 from torch_tiles.kernels.plan import known
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
-from torch_tiles.score.masking import as_scale_and_bias, slope
+from torch_tiles.score.masking import as_scale_and_bias, slope, split_factor
 from torch_tiles.score.program import Program
 
-_SHORT = 200
+_SHORT = 384
 _LITTLE_WORK = 1 << 25  # multiply-adds: about a millisecond
 
 
@@ -28,7 +28,7 @@ def _from_sdpa(site: Site) -> bool:
     return name_of(site.anchor) == "scaled_dot_product_attention"
 
 
-def suits_inline(site: Site, head_size: int) -> bool:
+def suits_inline(site: Site, head_size: int, value_size: int) -> bool:
     batch, heads, rows, keys = site.frame.shape
     short = known(rows <= _SHORT) and known(keys <= _SHORT)
     # With few rows, reading the keys takes the time.
@@ -36,7 +36,11 @@ def suits_inline(site: Site, head_size: int) -> bool:
     expressible = (
         as_scale_and_bias(site.score) if _from_sdpa(site) else site.nan_rows and not site.sinks
     )
-    return bool(expressible) and (short or little)
+    plain = split_factor(site.score)[0].op == "score" and not site.dropout and not site.weight
+    nothing_to_add = (
+        plain and (_from_sdpa(site) or not torch.is_grad_enabled()) and head_size == value_size
+    )
+    return bool(expressible) and (short or little or nothing_to_add)
 
 
 def attend_inline(site: Site, inputs: Inputs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -16,17 +16,7 @@ from inductor_ext.rewrite.emitter import Emitter
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import Program
-from torch_tiles.score.spans import linear_terms
-
-
-def _depends_on_lag_alone(e: Expr) -> bool:
-    if e.reads.isdisjoint("qk"):
-        return True
-    if e.dtype != torch.int64 or e.op not in ("add", "sub", "mul", "q", "k"):
-        return all(map(_depends_on_lag_alone, e.args))
-    terms, _ = linear_terms(e)
-    balanced = terms.pop(E.Q, 0) == -terms.pop(E.K, 0)
-    return balanced and all(all(map(_depends_on_lag_alone, term.args)) for term in terms)
+from torch_tiles.score.spans import depends_on_lag_alone
 
 
 class Inputs:
@@ -128,7 +118,7 @@ class Inputs:
             isinstance(source, Read) and core.dtype.is_floating_point and e.dtype.is_floating_point
         )
         is_bucket = e.op == "cast" and e.dtype == torch.int64 and not e.reads & {"score", *E.LOADS}
-        by_lag = (is_bias or is_bucket) and e.is_square and _depends_on_lag_alone(e)
+        by_lag = (is_bias or is_bucket) and e.is_square and depends_on_lag_alone(e)
         learned = isinstance(source, Read) and example(source.node).requires_grad
         if not by_lag and not (learned and e is core and torch.is_grad_enabled()):
             return None

@@ -12,7 +12,9 @@ from torch_tiles.cpu.bands import Band
 from torch_tiles.cpu.blocks import Method, Site, unfolded
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.masking import as_scale_and_bias, masking_of, split_factor
+from torch_tiles.score.spans import key_span
 
+_SHORT_CAUSAL = 1536  # up to here, its coarse skipping costs less than our bookkeeping
 Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
 _fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -38,19 +40,27 @@ def attention(site: Site, sinks: Tensor | None, exact_state: bool, results: Resu
 
 
 def _suits_fused_kernel(site: Site) -> bool:
-    """ATen's is the faster with nothing to skip. It assumes dense rows that don't overlap."""
-    plain = site.is_only_scaled and not masking_of(site.program.score).hides
+    """ATen's is the faster with little to skip. It assumes dense rows that don't overlap."""
     size = site.query.shape[3]
     dense = all(x.shape[3] == size <= x.stride(2) and x.stride(3) == 1 for x in site[:3])
-    return plain and dense and size > 0 and site.query.is_cpu and site.program.weight is None
+    plain = site.is_only_scaled and site.program.weight is None
+    if not (plain and dense and size > 0 and site.query.is_cpu):
+        return False
+    span = key_span(site.program.score)
+    if not masking_of(site.program.score).hides:
+        return True
+    if not span or span.start or not span.stop or not 32 <= site.query.shape[2] <= _SHORT_CAUSAL:
+        return False
+    return bool((evaluate(span.stop, site.box) == site.box.positions(2) + 1).all())
 
 
 def _attend_fused(site: Site, results: Result) -> None:
     query, key, value = site[:3]
     if query.shape[2] < 32:  # so that each group of heads reads its keys once
         query = query.reshape(*key.shape[:2], -1, key.shape[3])
-    scale = split_factor(masking_of(site.program.score).inner)[1]
-    for result, found in zip(results, _fused(query, key, value, scale=scale)):
+    masking = masking_of(site.program.score)
+    scale = split_factor(masking.inner)[1]
+    for result, found in zip(results, _fused(query, key, value, 0.0, masking.hides, scale=scale)):
         result.copy_(found.reshape(result.shape))
     results[2].fill_(1.0)
 
@@ -62,7 +72,7 @@ def _leave_empty(results: Result, index: tuple[slice, ...], output: float) -> No
 
 def _attend(site: Site, method: Method, results: Result) -> None:
     _, m, l = results
-    for block in site.blocks():
+    for block in list(site.blocks()):
         if block.pieces:
             _attend_block(site, block, method, results)
         else:
@@ -84,12 +94,12 @@ def _attend_block(site: Site, block: Band, method: Method, results: Result) -> N
     if method is not Method.UNSHIFTED:
         shift = m.copy_(logits.amax(3)).nan_to_num(math.nan, math.inf, 0.0)[..., None]
     weights = blocks.exponentiate(logits, shift)
-    total = l.copy_(weights.sum(3))
+    total = torch.sum(weights, 3, out=l)
     if (weight := blocks.weight_of(site, block)) is not None:
         weights *= weight
     acc = torch.bmm(weights.view(*query.shape[:2], -1), site.by_keys(site.value, block))
     divisor = total if site.program.nan_rows else total.clamp(min=torch.finfo(l.dtype).tiny)
-    torch.div(unfolded(acc, block), divisor[..., None], out=out)
+    out.copy_(unfolded(acc, block).div_(divisor[..., None]))
 
 
 def _attend_over_all_keys(site: Site, box: Box, results: Result) -> None:

@@ -70,7 +70,7 @@ def _index_states(score: Expr, shape: tuple[int, ...], sizes: tuple[int, ...]) -
     return tile_states(score, Box.whole(shape, (), sizes, torch.device("cpu"))).numpy()
 
 
-def bands(score: Expr, box: Box, states: Tensor | None) -> Iterator[Band]:
+def bands(score: Expr, box: Box, states: Tensor | None) -> list[Band]:
     """Bands one or two tiles tall, and taller where their keys are the same."""
     batch, _heads, height, length = shape = tuple(part.stop for part in box.slices)
     hides = masking_of(score).hides
@@ -85,8 +85,9 @@ def bands(score: Expr, box: Box, states: Tensor | None) -> Iterator[Band]:
             table = _index_states(score, shape, tuple(box.sizes))
         grid = coarsen(table, 1, table.shape[1])[:, 0]
     # Taller bands multiply faster, but see more keys that only some of their rows need.
-    rows = TILE if (grid != SKIPPED).sum(2).mean() < 12 else 2 * TILE
+    rows = TILE if (grid != SKIPPED).sum(2).mean() < 7 else 2 * TILE
     grid = coarsen(grid, 1, rows // TILE)
+    found = []  # all at once: between a band's large products, this code would run cold
     for entries, matrix in _equal_runs(grid):
         part = box.along(0, entries if len(grid) > 1 else slice(0, batch))
         for steps, row in _equal_runs(matrix):
@@ -95,9 +96,12 @@ def bands(score: Expr, box: Box, states: Tensor | None) -> Iterator[Band]:
                 for tiles, state in _equal_runs(row)
                 if state != SKIPPED
             ]
-            yield Band(
-                part.along(2, slice(steps.start * rows, min(steps.stop * rows, height))), pieces
+            found.append(
+                Band(
+                    part.along(2, slice(steps.start * rows, min(steps.stop * rows, height))), pieces
+                )
             )
+    return found
 
 
 def coarsen(states: np.ndarray, axis: int, factor: int) -> np.ndarray:

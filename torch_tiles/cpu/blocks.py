@@ -19,7 +19,7 @@ from torch_tiles.score.masking import as_scale_and_bias, masking_of, split_facto
 from torch_tiles.score.program import Program
 
 LOG2E = math.log2(math.e)
-_BLOCK_SCORES = 1 << 21  # so that a block's passes stay in cache
+_BLOCK_SCORES = 1 << 22  # so that a block's passes stay in cache
 _MODEST = 40.0  # logits up to this size neither overflow nor vanish in float32
 
 
@@ -72,7 +72,7 @@ class Site(NamedTuple):
     @property
     def box(self) -> Box:
         shape = (*self.query.shape[:3], self.key.shape[2])
-        return Box.whole(shape, self.captures, self.sizes, self.query.device)
+        return Box.whole(shape, self.captures, self.sizes, self.query.device)._replace(memo={})
 
     @property
     def is_only_scaled(self) -> bool:
@@ -122,12 +122,15 @@ class Site(NamedTuple):
     def by_rows(self, x: Tensor, block: Band) -> Tensor:
         """The block's part of `x` as a batch of matrices, grouped heads folded into rows."""
         part = x[block.box.slices[:3]]
-        return part.reshape(-1, self.group * part.shape[2], part.shape[3]).to(self.dtype)
+        return self._widened(part.reshape(-1, self.group * part.shape[2], part.shape[3]))
+
+    def _widened(self, x: Tensor) -> Tensor:
+        return x if x.dtype == self.dtype else x.to(self.dtype)
 
     def by_keys(self, x: Tensor, block: Band) -> Tensor:
         lead = self.key_index(block.box)
         parts = [x[(*lead, run)] for run in block.runs()]
-        return (torch.cat(parts, 2) if len(parts) > 1 else parts[0]).flatten(0, 1).to(self.dtype)
+        return self._widened((torch.cat(parts, 2) if len(parts) > 1 else parts[0]).flatten(0, 1))
 
 
 def steps(whole: slice, step: int) -> Iterator[slice]:
@@ -140,8 +143,9 @@ def unfolded(x: Tensor, block: Band) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
-    out = a.new_empty(a.shape[0], a.shape[1], b.shape[2])
-    return out.baddbmm_(a, b, beta=0, alpha=factor)
+    if math.frexp(factor)[0] != 0.5:  # BLAS would round each scaled operand, and lose accuracy
+        return torch.bmm(a, b).mul_(factor)
+    return a.new_empty(a.shape[0], a.shape[1], b.shape[2]).baddbmm_(a, b, beta=0, alpha=factor)
 
 
 def apply_in_place(root: Expr, block: Band, target: Tensor, leaf: str, **others: Tensor) -> None:

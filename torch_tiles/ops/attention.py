@@ -14,7 +14,12 @@ from torch_tiles.cpu.softmax import finish, weigh
 from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import define_composite
-from torch_tiles.ops.scored_attention import needs_tile_states, scored_attention, tile_states
+from torch_tiles.ops.scored_attention import (
+    needs_exact_state,
+    needs_tile_states,
+    scored_attention,
+    tile_states,
+)
 from torch_tiles.ops.softmax import SoftmaxState, check_state
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
@@ -211,6 +216,8 @@ def _decompose(
         states = tile_states(
             query.detach(), program.text, [t.detach() for t in captures], sizes, shape
         )
+    if training or (torch.is_grad_enabled() and query.requires_grad):
+        exact_state = exact_state or needs_exact_state(program, query)
     if sinks is not None:
         sinks = sinks[:, None].expand(query.shape[:3])
     # Like SDPA, follow the query's layout: the caller will undo its transpose.
@@ -238,7 +245,7 @@ def merge_attention(
     """The output and state over all keys, from those of each shard of the keys."""
     if not outputs or len(outputs) != len(states):
         raise ValueError(
-            f"outputs and states need one entry for each shard, got {len(outputs)} and {len(states)}"
+            f"outputs and states need an entry for each shard, got {len(outputs)} and {len(states)}"
         )
     checks.tensors(1, **{f"outputs[{i}]": out for i, out in enumerate(outputs)})
     for i, (out, state) in enumerate(zip(outputs, states)):

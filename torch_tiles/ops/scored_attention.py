@@ -46,6 +46,12 @@ def needs_tile_states(
     return query.is_cpu and state_of(score).has_loads and query.numel() != 0 and key.numel() != 0
 
 
+def needs_exact_state(program: Program, query: Tensor) -> bool:
+    """For a backward. Where ATen's fused kernel may run, its m + log(l) would be too coarse."""
+    span = key_span(program.score)
+    return query.is_cpu and bool(span and not span.start and not program.score.has_loads)
+
+
 def _allocate_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:

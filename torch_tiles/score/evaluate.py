@@ -13,8 +13,10 @@ from torch import Tensor
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.operations import OPERATIONS
+from torch_tiles.score.spans import depends_on_lag_alone
 from torch_tiles.score.tile_states import TILE
 
+_FIXED = frozenset({"size"})
 _IN_PLACE = {"add", "sub", "mul", "div", "tanh", "exp", "sigmoid"}
 
 
@@ -25,6 +27,8 @@ class Box(NamedTuple):
     captures: Sequence[Tensor]
     sizes: Sequence[int]
     device: torch.device
+    # Results that other boxes of the same call can reuse. Leave it out when tracing.
+    memo: dict[Any, Tensor] | None = None
 
     @staticmethod
     def whole(
@@ -33,7 +37,7 @@ class Box(NamedTuple):
         return Box(tuple(slice(0, n) for n in shape), captures, sizes, device)
 
     def along(self, axis: int, part: slice) -> Box:
-        return self._replace(slices=(*self.slices[:axis], part, *self.slices[axis + 1 :]))
+        return Box((*self.slices[:axis], part, *self.slices[axis + 1 :]), *self[1:])
 
     def positions(self, axis: int) -> Tensor:
         part = self.slices[axis]
@@ -43,6 +47,9 @@ class Box(NamedTuple):
 
 def evaluate(root: Expr, box: Box, *, consume: str = "", **leaves: Tensor) -> Tensor:
     """A 4-d tensor that broadcasts to the box. The leaf named `consume` may be overwritten."""
+    key = None if box.memo is None else _translation_key(root, box)
+    if box.memo and key in box.memo:
+        return box.memo[key]
     root, steps = _schedule(root)
     values: dict[Expr, Tensor] = {}
     for e, reusable in steps:
@@ -51,10 +58,25 @@ def evaluate(root: Expr, box: Box, *, consume: str = "", **leaves: Tensor) -> Te
         elif reusable and consume in e.args[0].reads:
             first, *rest = (values[arg] for arg in e.args)
             values[e] = _tanh_(first) if e.op == "tanh" else getattr(first, f"{e.op}_")(*rest)
+        elif box.memo is not None and e.reads <= _FIXED:
+            if e not in box.memo:
+                box.memo[e] = _compute(e, values, box)
+            values[e] = box.memo[e]
         else:
             values[e] = _compute(e, values, box)
-    result = values[root]
-    return result if result.dim() == 4 else result.view(1, 1, 1, 1)
+    result = values[root] if values[root].dim() == 4 else values[root].view(1, 1, 1, 1)
+    if key and box.memo is not None:
+        box.memo[key] = result
+    return result
+
+
+def _translation_key(root: Expr, box: Box) -> Any:
+    """Edges of causal masks and windows look the same in every band."""
+    rows, keys = box.slices[2:]
+    extent = rows.stop - rows.start, keys.stop - keys.start
+    if root.reads <= {"q", "k", "size"} and max(extent) <= 4 * TILE and depends_on_lag_alone(root):
+        return root, keys.start - rows.start, extent
+    return None
 
 
 @functools.lru_cache(1024)
@@ -88,7 +110,7 @@ def _tanh_(x: Tensor) -> Tensor:
 
 
 def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
-    if _is_window(e):
+    if e.op in E.LOADS and _is_window(e):
         return _window(e, box)
     args = [values[arg] for arg in e.args]
     if e.op in ("const", "size"):
@@ -106,10 +128,11 @@ def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
         return _over_tiles(args[0], torch.amin if e.op == "tile_min" else torch.amax)
     if e.args[-1].dtype == torch.int64:
         held = torch.int64 if any(x.held_as == torch.int64 for x in (e, *e.args)) else torch.int32
-        args = [arg if arg.dtype == torch.bool else arg.to(held) for arg in args]
+        args = [arg if arg.dtype in (torch.bool, held) else arg.to(held) for arg in args]
     return OPERATIONS[e.op].torch(*args)
 
 
+@functools.lru_cache(4096)
 def _is_window(e: Expr) -> bool:
     """Whether this is a load that slicing can serve, which is far faster than indexing."""
     if e.op not in E.LOADS:

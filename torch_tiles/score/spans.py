@@ -143,3 +143,19 @@ def _at_least(term: Expr, limit: Expr, axis: Expr) -> Span:
         return Span(start=limit)
     divisor = _divisor(term)
     return _solve(term.args[0] >= limit * divisor, axis)
+
+
+@functools.lru_cache(4096)
+def depends_on_lag_alone(e: Expr) -> bool:
+    """Whether `e` is the same all along each diagonal."""
+    if e.reads.isdisjoint("qk") or e.op == "lag":
+        return True
+    if e.op in ("lt", "le", "eq", "ne") and e.args[0].dtype == torch.int64:
+        return depends_on_lag_alone(e.args[0] - e.args[1])
+    if e.dtype != torch.int64 or e.op not in ("add", "sub", "mul", "q", "k"):
+        return all(map(depends_on_lag_alone, e.args))
+    terms, _ = linear_terms(e)
+    if e.op == "mul" and e in terms:  # of two variables
+        return all(map(depends_on_lag_alone, e.args))
+    balanced = terms.pop(E.Q, 0) == -terms.pop(E.K, 0)
+    return balanced and all(map(depends_on_lag_alone, terms))
