@@ -120,6 +120,7 @@ def plan_pass(
         precision=plan.precision(dtype),
         tma=tiles.tma and all(map(_suits_tma, walked)),
         walk=walk,
+        ahead=plan.target.generation < 100,  # Triton's pipeliner for Blackwell fails on it
         partial=masking.hides or ragged,
         scaled=scaled,
         weighted=program.weight is not None,

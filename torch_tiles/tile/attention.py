@@ -25,6 +25,7 @@ class AttentionSettings:
     precision: str
     tma: bool
     walk: str  # see `mask.plan_walks`
+    ahead: bool  # see `mask.advance`
     partial: bool  # there may be partial tiles
     scaled: bool  # the "inner" part lacks a factor, which is folded into the exponential
     weighted: bool
@@ -79,10 +80,10 @@ def _attend(
     LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
     acc, m, l = state
     queries, matrices, rows, entries, factor, given = context
-    tile = mask.tile_at(walk, walk.start, entries, LISTED)
+    upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
     for step in range(walk.start, walk.stop):
+        tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
         start = tile * S.keys
-        tile = mask.tile_at(walk, step + 1, entries, LISTED)
         keys, values = read_pair(matrices, start, S.keys, S, TILES != FULL)
         products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
         at = At(rows.b, rows.h, rows.q, start + tl.arange(0, S.keys)[None, :])

@@ -71,8 +71,7 @@ def _sum_over_keys(
     queries, d_out, terms, matrices, rows, band, entries, tables, factor, given = context
     upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
     for step in range(walk.start, walk.stop):
-        tile = upcoming
-        upcoming = mask.tile_at(walk, step + 1, entries, LISTED)
+        tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
         keys, values = read_pair(matrices, tile * S.keys, S.keys, S, TILES != FULL)
         at = At(rows.b, rows.h, rows.q, tile * S.keys + tl.arange(0, S.keys)[None, :])
         products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
@@ -165,10 +164,10 @@ def _sum_over_queries(
     FIRST: tl.constexpr = 4 if TILES == DEAD else 0
     d_keys, d_values = accs
     keys, values, row_terms, matrices, own, entries, factor, given = context
-    tile = mask.tile_at(walk, walk.start, entries, LISTED)
+    upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
     for step in range(walk.start, walk.stop):
+        tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
         start = tile * S.queries
-        tile = mask.tile_at(walk, step + 1, entries, LISTED)
         queries, d_out = read_pair(matrices, start, S.queries, S, TILES != FULL)
         q = start + tl.arange(0, S.queries)
         at = At(own.b, own.h, q[None, :], own.k)

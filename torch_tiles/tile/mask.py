@@ -97,6 +97,23 @@ def tile_at(walk: Walk, step: tl.tensor, entries: tl.tensor, LISTED: tl.constexp
     return tile
 
 
+@triton.jit
+def advance(
+    walk: Walk,
+    step: tl.tensor,
+    upcoming: tl.tensor,
+    entries: tl.tensor,
+    LISTED: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> tl.tuple:
+    """This step's tile, and the next one's if AHEAD, which takes the lookup off the loads' path."""
+    if AHEAD:
+        tile, upcoming = upcoming, tile_at(walk, step + 1, entries, LISTED)
+    else:
+        tile = tile_at(walk, step, entries, LISTED)
+    return tile, upcoming
+
+
 @dataclass(frozen=True)
 class MapSettings:
     rows: int
