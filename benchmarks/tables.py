@@ -17,6 +17,10 @@ def ratio(case: dict[str, Any], peer: str, clock: str, ours: str = "tiles") -> f
     return times[peer]["us"] / times[ours]["us"] if peer in times and ours in times else None
 
 
+def clock_of(case: dict[str, Any]) -> str:
+    return "device" if "tiles" in case.get("device", {}) else "wall"
+
+
 def by_group(run: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     groups: dict[str, list[dict[str, Any]]] = {}
     for case in run["cases"]:
@@ -26,7 +30,7 @@ def by_group(run: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
 
 
 def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
-    clock = "device" if "tiles" in case.get("device", {}) else "wall"
+    clock = clock_of(case)
     times = case[clock]
     row: dict[str, Any] = {
         "case": case["name"],
@@ -43,6 +47,11 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
         row["with host: eager op vs eager"] = (
             ratio(case, "eager", "wall", _OP) if not case["flops"] else None
         )
+    if case["group"] == "models":
+        first = case["first_call_s"]
+        row["first call, s (stock)"] = f"{first['tiles']:.0f} ({first.get('stock', 0):.0f})"
+    if case["flops"] and "stock" in case.get("peak_mb", {}):
+        row["peak MB (stock)"] = f"{case['peak_mb']['tiles']} ({case['peak_mb']['stock']})"
     if work := next((name for name in ("flops", "bytes") if case[name]), None):
         best = min(times[name]["us"] for name in ("tiles", _OP) if name in times)
         row["of ceiling"] = f"{case[work] / best * 1e6 / ceilings[work]:.0%}"

@@ -28,6 +28,7 @@ from torch_tiles.ops import scored_attention as ops
 from torch_tiles.score import variants
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
+from torch_tiles.score.tile_states import state_of
 
 
 def rearrange(x: Tensor, layout: Layout, wanted: list[Dim]) -> Tensor:
@@ -164,6 +165,10 @@ class AttentionRewriter:
             and not target
             and suits_inline(site, query.shape[3], value.shape[3])
         ):
+            if state_of(program.score).has_loads:
+                # Dead code to the compiler; `explain` reads the mask's tensors from this call.
+                arguments = (program.text, inputs.tensors, inputs.sizes, None, None, False, False)
+                ops.scored_attention(query, key, value, *arguments)
             return attend_inline(site, inputs, query, key, value), fusion("CPU, one band")._replace(
                 text=program.text
             )

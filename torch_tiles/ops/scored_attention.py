@@ -49,7 +49,7 @@ def needs_tile_states(
 def needs_exact_state(program: Program, query: Tensor) -> bool:
     """For a backward. Where ATen's fused kernel may run, its m + log(l) would be too coarse."""
     span = key_span(program.score)
-    return query.is_cpu and bool(span and not span.start and not program.score.has_loads)
+    return query.is_cpu and bool(span and not span.start)
 
 
 def _allocate_states(
