@@ -18,6 +18,7 @@ class Contest(NamedTuple):
     inputs: Sequence[Sequence[Any]]  # calls rotate through these
     flops: float = 0  # on the visible pairs
     bytes: float = 0  # that must be moved
+    tokens: int = 0  # that are generated
 
 
 class Case(NamedTuple):

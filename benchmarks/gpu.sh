@@ -12,12 +12,12 @@ sanitize() {  # without the caching allocator, which would hide reads past a ten
 }
 sanitize memcheck & memcheck=$!
 sanitize racecheck & racecheck=$!
-timeout "${TEST_SECONDS:-240}" "$python" -m pytest -v -n 15 --dist worksteal --tb=short \
+timeout -s INT -k 15 230 "$python" -m pytest -v -n 15 --dist worksteal --tb=short \
     --timeout 150 --ignore tests/score --ignore tests/targets > "$out/tests.log" 2>&1 || status=1
 wait $memcheck || status=1
 wait $racecheck || status=1
 tail -n 3 "$out"/{tests,memcheck,racecheck}.log
 
-timeout $((590 - SECONDS)) "$python" -m benchmarks --quick --output "$out/benchmark.json" \
+timeout $((575 - SECONDS)) "$python" -m benchmarks --quick --output "$out/benchmark.json" \
     > "$out/benchmark.log" 2>&1 || status=1
 exit $status

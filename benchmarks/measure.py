@@ -109,7 +109,7 @@ def measure(contest: Contest) -> dict[str, Any]:
     }
     rotations = {name: lambda each=each: [call() for call in each] for name, each in calls.items()}
     result: dict[str, Any] = {"wall": in_turns(rotations, len(contest.inputs))}
-    if GPU:
+    if GPU and not contest.tokens:
         replays = {}
         for name, each in calls.items():
             if name != "eager" or "stock" not in calls or (not contest.flops and contest.bytes):
@@ -118,7 +118,7 @@ def measure(contest: Contest) -> dict[str, Any]:
                 ):  # one that waits for the host can't be captured
                     replays[name] = capture(each).replay
         result |= {"device": in_turns(replays, len(contest.inputs)), "peak_mb": peaks}
-    return result | {"flops": contest.flops, "bytes": contest.bytes}
+    return result | {"flops": contest.flops, "bytes": contest.bytes, "tokens": contest.tokens}
 
 
 def ceilings() -> dict[str, float]:

@@ -49,6 +49,27 @@ def forward(name: str, spelling: str, batch: int, length: int) -> Contest:
     return Contest(compiled(run), [args])
 
 
+def generation(new_tokens: int) -> Contest:
+    """Pretrained, so it needs a download. Every contender must produce eager's tokens."""
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = "The three most important things to know about attention are"
+    prompt = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    options = dict(max_new_tokens=new_tokens, min_new_tokens=new_tokens, do_sample=False)
+    static = dict(cache_implementation="static", max_cache_len=2048, disable_compile=True)
+
+    def generator(backend: str | None) -> Any:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE).to(DEVICE)
+        if backend:
+            model.forward = torch.compile(model.forward, backend=backend, dynamic=False)
+        return partial(model.generate, **options, **static)
+
+    backends = {"eager": None, "tiles": "tiles", "stock": "inductor"}
+    contenders = {label: generator(backend) for label, backend in backends.items()}
+    return Contest(contenders, [[prompt.to(DEVICE)]], tokens=new_tokens)
+
+
 def cases() -> Iterator[Case]:
     for name in MODELS:
         long = (32 if GPU else 4, 197) if name == "ViTModel" else (8, 2048) if GPU else (2, 1024)
@@ -58,3 +79,5 @@ def cases() -> Iterator[Case]:
         for spelling, batch, length in runs:
             title = f"{name.removesuffix('Model')} ({spelling}), {batch} x {length} tokens"
             yield Case("models", title, partial(forward, name, spelling, batch, length))
+    title = "SmolLM2-135M, 16 tokens, static cache of 2048"
+    yield Case("generation", title, partial(generation, 16), quick=False)

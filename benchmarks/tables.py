@@ -47,7 +47,10 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
         row["with host: eager op vs eager"] = (
             ratio(case, "eager", "wall", _OP) if not case["flops"] else None
         )
-    if case["group"] == "models":
+    if case.get("tokens"):
+        ours, stock = (case["tokens"] / times[name]["us"] * 1e6 for name in ("tiles", "stock"))
+        row["tokens/s (stock)"] = f"{ours:.1f} ({stock:.1f})"
+    if "tiles" in case["first_call_s"] and case["group"] in ("models", "generation"):
         first = case["first_call_s"]
         row["first call, s (stock)"] = f"{first['tiles']:.0f} ({first.get('stock', 0):.0f})"
     if case["flops"] and "stock" in case.get("peak_mb", {}):

@@ -124,7 +124,9 @@ def test_generated_programs_match_eager(source, data):
         scope["f"](*(x.clone() for x in args))
     except (IndexError, RuntimeError):  # no program at all, as a maximum over nothing
         return
-    assert_matches_eager(torch.compile(scope["f"], backend=rewrite_only), scope["f"], args)
+    assert_matches_eager(
+        torch.compile(scope["f"], backend=rewrite_only), scope["f"], args, unit=1.0
+    )
 
 
 def teardown_module():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_tiles.cpu import blocks
 from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Method, Site, unfolded
+from torch_tiles.cpu.blocks import Parts, Site, unfolded
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.masking import as_scale_and_bias, masking_of, split_factor
 from torch_tiles.score.spans import key_span
@@ -27,7 +27,7 @@ def attention(site: Site, sinks: Tensor | None, exact_state: bool, results: Resu
     elif not exact_state and _suits_fused_kernel(site):
         _attend_fused(site, results)
     else:
-        _attend(site, site.method(look=not exact_state and m.shape[2] >= 64), results)
+        _attend(site, results)
     if sinks is not None:
         merged = torch.maximum(m, sinks.to(m.dtype))
         base = merged.nan_to_num(math.nan, math.inf, 0.0)
@@ -70,15 +70,13 @@ def _leave_empty(results: Result, index: tuple[slice, ...], output: float) -> No
         result[index].fill_(value)
 
 
-def _attend(site: Site, method: Method, results: Result) -> None:
-    _, m, l = results
+def _attend(site: Site, results: Result) -> None:
+    m = results[1]
     for block in list(site.blocks()):
         if block.pieces:
-            _attend_block(site, block, method, results)
+            _attend_block(site, block, site.parts, results)
         else:
             _leave_empty(results, block.box.slices[:3], math.nan if site.program.nan_rows else 0.0)
-    if method is Method.UNSHIFTED:
-        m.zero_().masked_fill_(l == 0, -math.inf)
     if site.query.is_cpu:
         dead_below = masking_of(site.program.score).dead_below
         doubtful = m.isnan() if dead_below == -math.inf else ~(m > dead_below)
@@ -86,13 +84,11 @@ def _attend(site: Site, method: Method, results: Result) -> None:
             _attend_over_all_keys(site, box, results)
 
 
-def _attend_block(site: Site, block: Band, method: Method, results: Result) -> None:
+def _attend_block(site: Site, block: Band, parts: Parts | None, results: Result) -> None:
     out, m, l = (result[block.box.slices[:3]] for result in results)
     query = site.by_rows(site.query, block)
-    logits = blocks.logits_of(site, block, query, site.by_keys(site.key, block), method)
-    shift = None
-    if method is not Method.UNSHIFTED:
-        shift = m.copy_(logits.amax(3)).nan_to_num(math.nan, math.inf, 0.0)[..., None]
+    logits = blocks.logits_of(site, block, query, site.by_keys(site.key, block), parts)
+    shift = m.copy_(logits.amax(3)).nan_to_num(math.nan, math.inf, 0.0)[..., None]
     weights = blocks.exponentiate(logits, shift)
     total = torch.sum(weights, 3, out=l)
     if (weight := blocks.weight_of(site, block)) is not None:
@@ -110,7 +106,7 @@ def _attend_over_all_keys(site: Site, box: Box, results: Result) -> None:
         if additive and _is_one_vast_fill(evaluate(additive[2], part)):
             first = box.along(2, slice(rows.start, rows.start + 1))
         for block in site.blocks_over_all_keys(first):
-            _attend_block(site, block, Method.WHOLE, results)
+            _attend_block(site, block, None, results)
         for result in results if first is not part else ():
             result[part.slices[:3]] = result[first.slices[:3]].clone()
 

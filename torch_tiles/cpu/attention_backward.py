@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_tiles.cpu import blocks
 from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Method, Site, product, unfolded
+from torch_tiles.cpu.blocks import Parts, Site, product, unfolded
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients, learned_table, varies_along
 from torch_tiles.score.evaluate import Box, evaluate, lag_window
@@ -25,7 +25,7 @@ from torch_tiles.score.masking import masking_of, split_factor
 class Rows(NamedTuple):
     """Each row's terms. Weights stay unnormalised, which spares each score a pass."""
 
-    shift: Tensor | None
+    shift: Tensor
     normaliser: Tensor
     d_out: Tensor  # normalised
     d_lse: Tensor | None
@@ -45,25 +45,23 @@ def attention_backward(
     if not m.numel() or not site.key.shape[2]:
         return
 
-    def terms(wanted: Tensor, method: Method) -> Rows:
-        unshifted = method is Method.UNSHIFTED
-        factor = (((-m).exp() if unshifted else 1.0) / l).where(wanted, 0.0)
-        shift = None if unshifted else m.where(wanted, math.inf)[..., None]
+    def terms(wanted: Tensor) -> Rows:
+        factor, shift = l.reciprocal().where(wanted, 0.0), m.where(wanted, math.inf)[..., None]
         d_lse = None if d_l is None else (d_l * l)[..., None]
         return Rows(shift, factor[..., None], d_out * factor[..., None], d_lse)
 
     counted = torch.ones_like(m, dtype=torch.bool) if site.program.nan_rows else l != 0
     dead = counted & (m <= masking_of(site.program.score).dead_below) & site.query.is_cpu
-    method = site.method(look=True)
-    rows = terms(counted & ~dead, method)
+    parts = site.parts if site.parts and site.key.sum(dtype=site.dtype).isfinite() else None
+    rows = terms(counted & ~dead)
     for block in site.blocks():
         if block.pieces:
-            _add_block(site, block, method, rows, sums)
+            _add_block(site, block, parts, rows, sums)
     if site.query.is_cpu and dead.any():
-        rows = terms(dead, Method.WHOLE)
+        rows = terms(dead)
         for box in blocks.flagged_boxes(dead, site.box):
             for block in site.blocks_over_all_keys(box):
-                _add_block(site, block, Method.WHOLE, rows, sums)
+                _add_block(site, block, None, rows, sums)
 
 
 def _add_along_keys(site: Site, block: Band, total: Tensor, part: Tensor) -> None:
@@ -72,12 +70,12 @@ def _add_along_keys(site: Site, block: Band, total: Tensor, part: Tensor) -> Non
         target.add_(part[:, columns].view(target.shape))
 
 
-def _add_block(site: Site, block: Band, method: Method, rows: Rows, sums: Sums) -> None:
+def _add_block(site: Site, block: Band, parts: Parts | None, rows: Rows, sums: Sums) -> None:
     index, score = block.box.slices[:3], site.program.score
     query, d_out = site.by_rows(site.query, block), site.by_rows(rows.d_out, block)
     key, value = site.by_keys(site.key, block), site.by_keys(site.value, block)
-    logits = blocks.logits_of(site, block, query, key, method)
-    weights = blocks.exponentiate(logits, None if rows.shift is None else rows.shift[index])
+    logits = blocks.logits_of(site, block, query, key, parts)
+    weights = blocks.exponentiate(logits, rows.shift[index])
     weight = blocks.weight_of(site, block)
     d_scores = product(d_out, value.mT)
     upstream = unfolded(d_scores, block)
@@ -91,7 +89,7 @@ def _add_block(site: Site, block: Band, method: Method, rows: Rows, sums: Sums) 
         _add_along_keys(site, block, sums.value, product(weights.mT, d_out))
 
     # A hidden key has no weight, so its upstream is zero whatever the mask's derivative.
-    root = score if method is Method.WHOLE else masking_of(score).inner
+    root = score if parts is None else masking_of(score).inner
     d_product, *d_tables = found = gradients(root, (E.score(site.dtype), *sums.tables))
     reads_score = any("score" in gradient.reads for gradient in found)
     given = {"score": unfolded(product(query, key.mT), block)} if reads_score else {}

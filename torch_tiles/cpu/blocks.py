@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,19 +17,13 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import as_scale_and_bias, masking_of, split_factor
 from torch_tiles.score.program import Program
 
-LOG2E = math.log2(math.e)
+_LOG2E = math.log2(math.e)
 _BLOCK_SCORES = 1 << 22  # so that a block's passes stay in cache
-_MODEST = 40.0  # logits up to this size neither overflow nor vanish in float32
-
-
-class Method(enum.Enum):
-    WHOLE = "the whole program on every score"
-    ADDED = "masks are added to partial tiles, which is wrong for dead rows and hidden NaNs"
-    UNSHIFTED = "as ADDED, on logits so modest that the maximum need not be subtracted"
 
 
 class Parts(NamedTuple):
-    """A score as body(scale * product) + bias."""
+    """A score as body(scale * product) + bias. Adding a mask is far faster than selecting by it,
+    but wrong for dead rows and hidden NaNs."""
 
     scale: float
     body: Expr | None
@@ -78,19 +71,10 @@ class Site(NamedTuple):
     def is_only_scaled(self) -> bool:
         return split_factor(masking_of(self.program.score).inner)[0].op == "score"
 
-    def method(self, look: bool) -> Method:
-        """With `look`, read the queries and keys to bound the logits."""
-        parts, masking = parts_of(self.program.score), masking_of(self.program.score)
-        if parts is None or not self.query.is_cpu:
-            return Method.WHOLE
-        if not look:
-            return Method.ADDED
-        bound = parts.scale
-        for x in (self.query, self.key):
-            bound *= torch.linalg.vector_norm(x, dim=3, dtype=self.dtype).max().item()
-        if bound <= _MODEST and self.is_only_scaled and masking.visible is masking.unmasked:
-            return Method.UNSHIFTED
-        return Method.ADDED if math.isfinite(bound) else Method.WHOLE
+    @property
+    def parts(self) -> Parts | None:
+        """The fast form, if rows that it gets wrong can be looked for afterwards."""
+        return parts_of(self.program.score) if self.query.is_cpu else None
 
     def blocks(self) -> Iterator[Band]:
         for band in bands(self.program.score, self.box, self.states):
@@ -166,11 +150,9 @@ def weight_of(site: Site, block: Band) -> Tensor | None:
     return torch.cat(parts, 3) if len(parts) > 1 and "k" in root.reads else parts[0]
 
 
-def logits_of(site: Site, block: Band, query: Tensor, key: Tensor, method: Method) -> Tensor:
-    """Shaped as the block. UNSHIFTED logits are in base 2."""
-    parts = None if method is Method.WHOLE else parts_of(site.program.score)
-    scale = (parts.scale if parts else 1.0) * (LOG2E if method is Method.UNSHIFTED else 1.0)
-    logits = unfolded(product(query, key.mT, scale), block)
+def logits_of(site: Site, block: Band, query: Tensor, key: Tensor, parts: Parts | None) -> Tensor:
+    """Shaped as the block. Without `parts`, the whole program runs on every score."""
+    logits = unfolded(product(query, key.mT, parts.scale if parts else 1.0), block)
     if body := parts.body if parts else site.program.score:
         apply_in_place(body, block, logits, "score")
     if parts:
@@ -181,9 +163,9 @@ def logits_of(site: Site, block: Band, query: Tensor, key: Tensor, method: Metho
     return logits
 
 
-def exponentiate(logits: Tensor, shift: Tensor | None) -> Tensor:
+def exponentiate(logits: Tensor, shift: Tensor) -> Tensor:
     """In place. `exp2` is twice as fast as `exp`, and ten times on hidden keys."""
-    return (logits if shift is None else logits.sub_(shift).mul_(LOG2E)).exp2_()
+    return logits.sub_(shift).mul_(_LOG2E).exp2_()
 
 
 def flagged_boxes(flags: Tensor, box: Box) -> Iterator[Box]:

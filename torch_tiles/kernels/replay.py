@@ -1,4 +1,4 @@
-"""A shortcut for eager calls on a GPU, where the host's work would outlast a small kernel.
+"""A shortcut for eager calls of a kernel, where the host's work would outlast a small kernel.
 
 If all that a call did was to view its inputs, allocate and launch, then the next call with the
 same layouts and options allocates and launches at once, past the checks and the dispatcher.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_tiles.kernels.target import tf32_allowed
+from torch_tiles.kernels.target import target_of, tf32_allowed
 
 _MOST_KEPT = 4096
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -111,7 +111,7 @@ def replayed(function: Function) -> Function:
             torch.compiler.is_compiling()
             or not args
             or type(args[0]) not in _PLAIN
-            or not args[0].is_cuda
+            or not target_of(args[0].device)
             or _is_observed()
         ):
             return function(*args, **kwargs)
@@ -122,7 +122,8 @@ def replayed(function: Function) -> Function:
             return function(*args, **kwargs)
         addresses = [x.data_ptr() for x in tensors]
         aliases = tuple([addresses.index(address) for address in addresses])
-        key = layouts, tuple(kwargs), aliases, tf32_allowed(), torch.cuda.current_device()
+        current = torch.cuda.current_device() if args[0].is_cuda else None
+        key = layouts, tuple(kwargs), aliases, tf32_allowed(), target_of(args[0].device), current
         if key in replays:
             replay = replays[key]
             return replay(tensors) if replay else function(*args, **kwargs)
@@ -135,7 +136,7 @@ def replayed(function: Function) -> Function:
         if len(replays) >= _MOST_KEPT:
             replays.clear()
         try:
-            usable = calls and tensors[0].device.index == key[-1] and all(addresses)
+            usable = calls and tensors[0].device.index == current and all(addresses)
             replays[key] = _Replay(calls, tensors, result) if usable else None
         except LookupError:
             replays[key] = None
