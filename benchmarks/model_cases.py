@@ -80,4 +80,4 @@ def cases() -> Iterator[Case]:
             title = f"{name.removesuffix('Model')} ({spelling}), {batch} x {length} tokens"
             yield Case("models", title, partial(forward, name, spelling, batch, length))
     title = "SmolLM2-135M, 16 tokens, static cache of 2048"
-    yield Case("generation", title, partial(generation, 16), quick=False)
+    yield Case("generation", title, partial(generation, 16), quick=not GPU)

@@ -39,6 +39,7 @@ def _repair_triton() -> None:
     triton_helpers.set_driver_to_cpu = lambda: None  # it would warn that there is none
     _repair_bfloat16(interpreter)
     _repair_launches(interpreter)
+    _repair_scalars(interpreter)
     _provide_libdevice(interpreter)
 
 
@@ -75,6 +76,26 @@ def _repair_launches(interpreter: Any) -> None:
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter._patch_lang = patch_language_once
     interpreter.GridExecutor.__call__ = quiet_launch
+
+
+def _repair_scalars(interpreter: Any) -> None:
+    import triton.language as tl
+
+    binary = interpreter.InterpreterBuilder.binary_op
+
+    def typed_binary(*args: Any) -> Any:
+        """A comparison would keep its operands' type, and broadcast to integers."""
+        result = binary(*args)
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
+
+    def new_constant(kind: type, value: Any = None) -> Any:
+        """`constant - tensor` would be a constant that holds a tensor."""
+        return value if isinstance(value, tl.tensor) else object.__new__(kind)
+
+    interpreter.InterpreterBuilder.binary_op = typed_binary
+    tl.constexpr.__new__ = new_constant
 
 
 def _repair_bfloat16(interpreter: Any) -> None:
