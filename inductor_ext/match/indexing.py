@@ -13,7 +13,7 @@ from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Reader, Step, Value
-from inductor_ext.match.state import example
+from inductor_ext.match.state import example, name_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import DTYPE_NAMES, MAX_DEPTH
@@ -32,7 +32,12 @@ _SUBSETS = {"slice", "select", "flip", "split", "split_with_sizes", "unbind", "r
 def cuts_gradient(value: Value) -> bool:
     """Whether this was detached from inputs that need gradients."""
     fake = value.fake
-    if not value.is_result or fake.requires_grad or not fake.is_floating_point():
+    made_a_leaf = name_of(value.node) in ("detach", "requires_grad_")
+    if (
+        not value.is_result
+        or not fake.is_floating_point()
+        or (fake.requires_grad and not made_a_leaf)
+    ):
         return False
     inputs = map(example, value.node.all_input_nodes)
     return any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)

@@ -49,6 +49,7 @@ class Site:
     sinks: Expr | None = None
     dropout: float = 0.0
     nan_rows: bool = True
+    from_sdpa: bool = False
 
 
 def choose_frame(

@@ -140,6 +140,8 @@ class Writes:
     def __init__(self, graph: Graph) -> None:
         self.position = {node: i for i, node in enumerate(graph.nodes)}
         self._by_storage: dict[Any, list[int]] = collections.defaultdict(list)
+        returned = map(example, graph.output_node().all_input_nodes)
+        self._returned = {_storage(x) for x in returned if is_plain(x)}
         self.writers: set[Node] = set()
         self.reshaped: set[Any] = set()  # in place, so their examples' shapes can't be trusted
         for node in graph.nodes:
@@ -158,6 +160,10 @@ class Writes:
     def changed_since_made(self, tensor: Node, reader: Node) -> bool:
         positions = self._by_storage.get(_storage(example(tensor)), [])
         return self.before(tensor, reader) > bisect.bisect_right(positions, self.position[tensor])
+
+    def may_be_written(self, x: Tensor) -> bool:
+        """In this graph, or by its caller."""
+        return _storage(x) in self._by_storage or _storage(x) in self._returned
 
     def is_reshaped(self, x: Tensor) -> bool:
         return _storage(x) in self.reshaped

@@ -30,6 +30,8 @@ from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
 from torch_tiles.score.tile_states import state_of
 
+_ONE_BAND = "CPU, one band"
+
 
 def rearrange(x: Tensor, layout: Layout, wanted: list[Dim]) -> Tensor:
     """View `x` with other dimensions, expanded along the axes that it lacks."""
@@ -89,6 +91,9 @@ class AttentionRewriter:
                     .contiguous()
                     .permute([order.index(d) for d in range(eager.dim())])
                 )
+            newly_saved = out.requires_grad and not site.from_sdpa and fusion.kernel != _ONE_BAND
+            if newly_saved and self.reader.writes.may_be_written(eager):
+                out = out.neg().neg()  # a copy for the backward's sake; Inductor would drop a clone
             assert out.shape == eager.shape and out.requires_grad <= eager.requires_grad
         self.emitter.replace(site.result, out)
         return fusion
@@ -169,7 +174,7 @@ class AttentionRewriter:
                 # Dead code to the compiler; `explain` reads the mask's tensors from this call.
                 arguments = (program.text, inputs.tensors, inputs.sizes, None, None, False, False)
                 ops.scored_attention(query, key, value, *arguments)
-            return attend_inline(site, inputs, query, key, value), fusion("CPU, one band")._replace(
+            return attend_inline(site, inputs, query, key, value), fusion(_ONE_BAND)._replace(
                 text=program.text
             )
         described = fusion("Triton template" if by_kernel else "CPU bands")

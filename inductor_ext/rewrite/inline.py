@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inductor_ext.match.site import Site
-from inductor_ext.match.state import name_of
 from inductor_ext.rewrite.tables import Inputs
 from torch_tiles.kernels.plan import known
 from torch_tiles.score import expr as E
@@ -24,21 +23,17 @@ _SHORT = 384
 _LITTLE_WORK = 1 << 25  # multiply-adds: about a millisecond
 
 
-def _from_sdpa(site: Site) -> bool:
-    return name_of(site.anchor) == "scaled_dot_product_attention"
-
-
 def suits_inline(site: Site, head_size: int, value_size: int) -> bool:
     batch, heads, rows, keys = site.frame.shape
     short = known(rows <= _SHORT) and known(keys <= _SHORT)
     # With few rows, reading the keys takes the time.
     little = known(batch * heads * (rows + 8) * keys * head_size <= _LITTLE_WORK)
     expressible = (
-        as_scale_and_bias(site.score) if _from_sdpa(site) else site.nan_rows and not site.sinks
+        as_scale_and_bias(site.score) if site.from_sdpa else site.nan_rows and not site.sinks
     )
     plain = split_factor(site.score)[0].op == "score" and not site.dropout and not site.weight
     nothing_to_add = (
-        plain and (_from_sdpa(site) or not torch.is_grad_enabled()) and head_size == value_size
+        plain and (site.from_sdpa or not torch.is_grad_enabled()) and head_size == value_size
     )
     return bool(expressible) and (short or little or nothing_to_add)
 
@@ -51,7 +46,7 @@ def attend_inline(site: Site, inputs: Inputs, query: Tensor, key: Tensor, value:
 
     # The fused kernel adds its mask, and its backward is wrong on rows of finite fills.
     only_adds = slope(site.score) and not site.weight and not torch.is_grad_enabled()
-    if (additive := as_scale_and_bias(site.score)) and (_from_sdpa(site) or only_adds):
+    if (additive := as_scale_and_bias(site.score)) and (site.from_sdpa or only_adds):
         scale, _, bias = additive
         mask = None if bias.is_const and bias.value == 0 else table(bias)
         out = F.scaled_dot_product_attention(

@@ -136,7 +136,12 @@ class Inputs:
         return E.load(self.add(table, self._name(core)), index, e.dtype, "table")
 
     def tabulate(self, content: Expr, shape: list[int]) -> Tensor:
-        key = (content, str(shape), torch.is_grad_enabled())
+        sources = [self.captures.tensors[e.value] for e in E.walk(content) if e.op in E.LOADS]
+        # A table may be a view of its source, so it can't be shared across a write.
+        writes = [
+            self.reader.writes.before(s.node, self.position) for s in sources if isinstance(s, Read)
+        ]
+        key = (content, str(shape), torch.is_grad_enabled(), *writes)
         if key not in self.tables or self.tables[key]._erased or self.tables[key] > self.position:
             inner = self.another()
             text = Program(inner.bind(content)).text
