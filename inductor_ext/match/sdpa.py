@@ -62,5 +62,6 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
     frame = choose_frame(scores, rows, columns, features, key, value)
     return Site(
         step.node, step.node, [*lead, rows, features[1]], frame, query, key, value, out.dtype,
-        assign_axes(score, frame, captures), dropout=float(args["dropout_p"]), nan_rows=False, from_sdpa=True,
+        assign_axes(score, frame, captures), dropout=float(args["dropout_p"]), nan_rows=False,
+        from_sdpa=True,
     )  # fmt: skip
