@@ -29,7 +29,8 @@ def t5(dropout):
 def losses(model, batches, steps, compiled):
     model = copy.deepcopy(model)
     call = torch.compile(model, backend="tiles", options=OPTIONS) if compiled else model
-    optimizer, found = torch.optim.SGD(model.parameters(), 0.03), []
+    rate = 0.1 if model.config.is_encoder_decoder else 0.03
+    optimizer, found = torch.optim.SGD(model.parameters(), rate), []
     torch.manual_seed(1)
     for step in range(steps):
         inputs = batches[step % len(batches)]
