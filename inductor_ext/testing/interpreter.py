@@ -40,6 +40,7 @@ def _repair_triton() -> None:
     _repair_bfloat16(interpreter)
     _repair_launches(interpreter)
     _repair_scalars(interpreter)
+    _enlarge_reduction_blocks()
     _provide_libdevice(interpreter)
 
 
@@ -76,6 +77,21 @@ def _repair_launches(interpreter: Any) -> None:
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter._patch_lang = patch_language_once
     interpreter.GridExecutor.__call__ = quiet_launch
+
+
+def _enlarge_reduction_blocks() -> None:
+    """Time goes by the program here, and Inductor's first choice is one for each row."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    run = CachingAutotuner.run
+
+    def run_in_large_blocks(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        blocks, hints = kernel.configs[0].kwargs, kernel.size_hints or {}
+        if set(hints) == {"x", "r0_"} and set(blocks) - {"R0_BLOCK"} == {"XBLOCK"}:
+            blocks["XBLOCK"] = max(min(hints["x"], 1024, (1 << 16) // hints["r0_"]), 1)
+        return run(kernel, *args, **kwargs)
+
+    CachingAutotuner.run = run_in_large_blocks
 
 
 def _repair_scalars(interpreter: Any) -> None:
