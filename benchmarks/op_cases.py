@@ -13,7 +13,7 @@ from torch import Tensor
 
 import torch_tiles
 from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, randn
-from inductor_ext.timing import PAST_L2
+from inductor_ext.timing import copies_past_cache
 
 LLAMA_8B = {
     "qkv": (6144, 4096),
@@ -31,8 +31,7 @@ def contest(
 ) -> Contest:
     size = sum(map(math.prod, shapes)) * DTYPE.itemsize
     inputs = [
-        [randn(*shape) for shape in shapes]
-        for _ in range(min(16, 1 + PAST_L2 // size) if GPU else 1)
+        [randn(*shape) for shape in shapes] for _ in range(copies_past_cache(size) if GPU else 1)
     ]
     compiled = torch.compile(ours, backend="tiles", dynamic=False)
     return Contest(

@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 
 import torch_tiles
-from inductor_ext.timing import PAST_L2, device_microseconds
+from inductor_ext.timing import copies_past_cache, device_microseconds
 from torch_tiles.kernels import attention_tiles, eager, matmul_tiles
 from torch_tiles.ops.scored_attention import scored_attention
 from torch_tiles.score import expr as E
@@ -72,7 +72,7 @@ def prefill(
 
 
 def rotating(call: Callable[..., Any], *shapes: tuple[int, ...]) -> list[Callable[[], Any]]:
-    copies = min(16, 1 + PAST_L2 // sum(2 * torch.Size(shape).numel() for shape in shapes))
+    copies = copies_past_cache(sum(2 * torch.Size(shape).numel() for shape in shapes))
     return [partial(call, *(randn(*shape) for shape in shapes)) for _ in range(copies)]
 
 
@@ -215,7 +215,7 @@ def workloads() -> Iterator[Workload]:
 @contextlib.contextmanager
 def forced(candidate: Any) -> Iterator[None]:
     eager.prepare.cache_clear()
-    with mock.patch(f"{type(candidate).__module__}.choose", lambda *_: candidate):
+    with mock.patch(f"{type(candidate).__module__}.candidates", lambda *_: [candidate]):
         yield
 
 

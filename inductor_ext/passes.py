@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +9,12 @@ import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-import torch_tiles
 from inductor_ext.compat import listed_passes
 from torch_tiles.kernels import target
+from torch_tiles.revision import REVISION, digest_of
 
 aten = torch.ops.aten
-
-
-@functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for package in (Path(torch_tiles.__file__).parent, Path(__file__).parent):
-        for path in sorted(p for p in package.rglob("*") if p.suffix in (".py", ".jinja")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+SOURCE_DIGEST = REVISION + digest_of(Path(__file__).parent)
 
 
 class _Chained(CustomGraphPass):
@@ -35,7 +25,7 @@ class _Chained(CustomGraphPass):
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.users]
         # None turns caching off, as a pass without an identity does on its own.
         if all(theirs):
-            return repr((type(self).__name__, source_digest(), target.overrides, theirs))
+            return repr((type(self).__name__, SOURCE_DIGEST, target.overrides, theirs))
         return None
 
     def run_users(self, graph: torch.fx.Graph) -> None:

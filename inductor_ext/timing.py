@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-PAST_L2 = 200 << 20  # bytes to rotate through, so that no call finds its data in the cache
+_PAST_L2 = 200 << 20
+
+
+def copies_past_cache(size: int) -> int:
+    """How many sets of inputs of this many bytes to rotate through, so that none stays cached."""
+    return min(16, 1 + _PAST_L2 // size)
+
+
+def may_decide(device: torch.device) -> bool:
+    """Whether a choice of kernel may depend on a timing."""
+    return device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
 
 
 def capture(calls: Sequence[Callable[[], Any]]) -> torch.cuda.CUDAGraph:

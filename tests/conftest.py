@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE, INTERPRETING, TRITON
+from torch_tiles.cpu import bands
 
 if INTERPRETING:
     from inductor_ext.testing import use_interpreter
@@ -35,6 +36,12 @@ def pytest_collection_modifyitems(config, items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def bands_at_every_size(monkeypatch):
+    """The CPU route would take most test inputs whole, and skip nothing."""
+    monkeypatch.setattr(bands, "LITTLE_WORK", 0)
 
 
 @pytest.fixture(autouse=True)

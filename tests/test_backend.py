@@ -4,17 +4,19 @@ import json
 import math
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._inductor import config
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 import torch_tiles
+from inductor_ext import compat, timing
 from tests.helpers import DEVICE, arange, coin, observe, qkv, randn
-from tests.patterns.harness import OPTIONS, assert_same
+from tests.patterns.harness import OPTIONS, assert_matches_eager, assert_same, rewritten
 
 
 def causal(q, k, v, dropout=0.0):
@@ -76,18 +78,82 @@ def test_dropout_is_replayed_under_checkpointing_and_differs_between_layers():
 
 
 @pytest.mark.once
-def test_calls_from_several_threads():
-    inputs = [[*qkv(70, 300), coin(70, 300)] for _ in range(4)]
-    wanted, found = [torch_tiles.attention(*args) for args in inputs], {}
+@pytest.mark.parametrize("compiled", [False, True])
+def test_calls_from_several_threads(compiled):
+    """On a GPU, each has a stream of its own too, and one query makes the relay run."""
 
-    def work(i):
-        found[i] = all(torch.equal(torch_tiles.attention(*inputs[i]), wanted[i]) for _ in range(20))
+    def f(q, k, v, keep):
+        return torch_tiles.attention(q, k, v, keep), torch_tiles.attention(q[:, :, :1], k, v)
 
-    threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
-    for action in ("start", "join"):
-        for thread in threads:
-            getattr(thread, action)()
-    assert found == dict.fromkeys(range(4), True)
+    f = torch.compile(f, backend="tiles") if compiled else f
+    inputs = [[*qkv(70, 1000), coin(70, 1000)] for _ in range(4)]
+    wanted = [[x.cpu() for x in f(*args)] for args in inputs]
+
+    def work(args):
+        with torch.cuda.stream(torch.cuda.Stream() if DEVICE == "cuda" else None):
+            return [[x.cpu() for x in f(*args)] for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(work, inputs))
+    torch.testing.assert_close(found, [[each] * 20 for each in wanted], rtol=0, atol=0)
+
+
+@pytest.mark.once
+def test_options_are_not_remembered_and_stock_is_left_alone():
+    def f(q, k, v):
+        return torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-1).matmul(v)
+
+    def code(**how):
+        torch.compiler.reset()
+        return "".join(run_and_get_code(torch.compile(f, **how), *args)[1])
+
+    args = qkv(9, 9)
+    assert "scored_attention" in code(backend="tiles", options=OPTIONS)
+    assert DEVICE == "cuda" or "scored_attention" not in code(backend="tiles")
+    assert "scored_attention" not in (stock := code()) and "_scaled_dot_product" in stock
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("stage", ["match.find.match_attention", "rewrite.attention.stored_like"])
+def test_a_fault_of_ours_leaves_the_site_unfused(stage, monkeypatch, caplog):
+    monkeypatch.setattr(f"inductor_ext.{stage}", lambda *_: 1 / 0)
+    compiled, sites = rewritten(causal)
+    assert_matches_eager(compiled, causal, qkv(9, 9, grad=True))
+    assert sites[0].reason.startswith("internal error: ZeroDivisionError")
+    assert "a fault in torch-tiles" in caplog.text
+    caplog.clear()
+
+
+@pytest.mark.once
+def test_an_unsupported_torch_is_named(monkeypatch):
+    monkeypatch.setattr(compat, "SUPPORTED", ((2, 1), (2, 2)))
+    with pytest.warns(UserWarning, match=r"supports torch 2\.1 to 2\.2, and this is 2\.1"):
+        torch.compile(lambda x: x.T, backend="tiles")(randn(2, 3))
+
+
+@pytest.mark.triton
+def test_max_autotune_keeps_the_fastest_tiles(monkeypatch, tmp_path):
+    """A made-up clock favours 32 queries a tile, wherever a plan has such a candidate."""
+    from inductor_ext.lowering import search
+
+    def clock(plan, data):
+        timed.append(plan)
+        return 10 - sum(launch.settings.queries == 32 for launch in plan.launches)
+
+    def run():
+        torch.compiler.reset()
+        compiled = torch.compile(causal, backend="tiles", options=OPTIONS | {"max_autotune": True})
+        return "".join(run_and_get_code(assert_matches_eager, compiled, causal, args)[1])
+
+    timed, args = [], qkv(70, 70, 64, (1, 1), dtype=torch.half, grad=True)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(timing, "may_decide", lambda _: True)
+    monkeypatch.setattr(timing, "device_microseconds", lambda calls: calls[0]() or 1.0)
+    real_clock = search._time
+    monkeypatch.setattr(search, "_time", lambda *args: real_clock(*args) * clock(*args))
+    assert "AttentionSettings(queries=32" in run() and len(timed) > 10
+    timed.clear()
+    assert "AttentionSettings(queries=32" in run() and not timed
 
 
 @pytest.mark.once

@@ -8,10 +8,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
+from inductor_ext import timing
 from inductor_ext.passes import compiling_with_our_backend
 from torch_tiles.kernels.plan import Buffer, Operand, Plan, known
 from torch_tiles.kernels.target import tf32_allowed
@@ -83,7 +84,8 @@ def _lower(op: Any, fallback: Any, *args: Any) -> Any:
         and not all(isinstance(n, int) for t in tensors for n in (*t.shape, *t.stride()))
     ):
         return fallback(*args)
-    from inductor_ext.lowering.template import render  # needs Triton
+    from inductor_ext.lowering.search import fastest_tiles  # these need Triton
+    from inductor_ext.lowering.template import render
 
     inputs: list[Any] = []
     operands = _describe(args, inputs)
@@ -92,10 +94,12 @@ def _lower(op: Any, fallback: Any, *args: Any) -> Any:
         Operand(len(inputs) + i, tuple(x.shape), x.stride(), x.dtype)
         for i, x in enumerate(tree_leaves(returned))
     )
+    device, nodes = tensors[0].device, dict(enumerate(inputs))
     plan = Plan(target, tf32_allowed(), len(inputs) + len(outputs))
+    if config.max_autotune and timing.may_decide(device):
+        plan.tuned = fastest_tiles(implementation.planner, (outputs, *operands), target, device)
     implementation.planner(plan, outputs, *operands)
 
-    device, nodes = tensors[0].device, dict(enumerate(inputs))
     produced = {launch.result.slot for launch in plan.launches} | {t.slot for _, t in plan.totals}
     for buffer in [*plan.buffers, *(Buffer(output, "empty") for output in outputs)]:
         if buffer.operand.slot not in produced:

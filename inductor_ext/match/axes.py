@@ -92,7 +92,8 @@ def permutation(step: Step) -> list[int] | None:
 
 def is_copy(step: Step) -> bool:
     whole_slice = step.name == "slice" and all(map(equal, step.first.shape, step.output.shape))
-    return step.name in COPIES or whole_slice
+    drops_nothing = step.name == "dropout" and not step.args["train"]
+    return step.name in COPIES or whole_slice or drops_nothing
 
 
 def is_view(step: Step) -> bool:

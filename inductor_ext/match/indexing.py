@@ -13,7 +13,6 @@ from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Reader, Step, Value
-from inductor_ext.match.state import example, name_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import DTYPE_NAMES, MAX_DEPTH
@@ -27,20 +26,6 @@ _FILLED: dict[str, Any] = {
     "scalar_tensor": "s",
 }
 _SUBSETS = {"slice", "select", "flip", "split", "split_with_sizes", "unbind", "repeat"}
-
-
-def cuts_gradient(value: Value) -> bool:
-    """Whether this was detached from inputs that need gradients."""
-    fake = value.fake
-    made_a_leaf = name_of(value.node) in ("detach", "requires_grad_")
-    if (
-        not value.is_result
-        or not fake.is_floating_point()
-        or (fake.requires_grad and not made_a_leaf)
-    ):
-        return False
-    inputs = map(example, value.node.all_input_nodes)
-    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
 
 
 class Follower:
@@ -87,7 +72,7 @@ class Follower:
         if not value.is_result and value.made_by is None and value.fake.numel() == 1:
             return self._literal(value)
         step = self.reader.source(value, reader)
-        detached = cuts_gradient(value) and self.training and step and self._reads_tensors(value)
+        detached = value.cuts_gradient and self.training and step and self._reads_tensors(value)
         if step is None or self._depth > _FARTHEST or detached or value.fake.numel() == 0:
             raise Unsupported("an opaque tensor")
         if axes.is_view(step) or step.name in _SUBSETS:

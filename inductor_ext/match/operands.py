@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -11,9 +10,10 @@ from torch.fx import Node
 from inductor_ext.match import axes
 from inductor_ext.match.axes import Layout
 from inductor_ext.match.captures import Captures, Read
-from inductor_ext.match.indexing import cuts_gradient
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from torch_tiles.score import expr as E
+
+_LARGEST_FACTOR = 2**20  # a more extreme one may be what keeps the product in range
 
 
 class Operand(NamedTuple):
@@ -34,7 +34,7 @@ def _constant_factor(step: Step, captures: Captures) -> float | None:
     if not isinstance(step.first, Value) or step.first.dtype != step.output.dtype:
         return None
     number = captures.number(other)
-    if not number.is_const or not 0 < abs(number.value) < math.inf:
+    if not number.is_const or number.value == 0:
         return None
     return number.value if step.name == "mul" else 1 / number.value
 
@@ -54,7 +54,7 @@ def trace_operand(
         if value.is_result and gained:
             best, gained = Operand(Read(value.node, by), layout, dtype, factor), False
         step = reader.source(value, by)
-        if step is None or (training and cuts_gradient(value)):
+        if step is None or (training and value.cuts_gradient):
             break
         if axes.is_view(step) or step.name == "repeat":
             before = axes.backward(step, layout)
@@ -72,6 +72,8 @@ def trace_operand(
             elif step.first.dtype != value.dtype and value.dtype != dtype:
                 break
         elif scalable and (found := _constant_factor(step, captures)):
+            if not 1 / _LARGEST_FACTOR < abs(factor * found) < _LARGEST_FACTOR:
+                break
             gained, factor = True, factor * found
         else:
             break

@@ -51,7 +51,8 @@ def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
             and x.dtype.is_floating_point
             and not (bound.is_const and abs(bound.value) > 6e4)
         ):
-            x = where(x < bound if name == "maximum" else x > bound, bound, x)
+            beyond = x < bound if name == "maximum" else x > bound
+            x = where(beyond if bound.is_const else beyond | apply("ne", bound, bound), bound, x)
         elif bound is not None:
             x = apply(name, x, bound)
     return x
@@ -78,6 +79,19 @@ def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
     return where(x * beta > threshold, x, apply("log1p", apply("exp", capped)) / beta)
 
 
+def _elu(x: Expr, alpha: Expr, scale: Expr, input_scale: Expr) -> Expr:
+    negative = where(x > 0.0, 0.0, x)  # so that the unused side's derivative stays finite
+    return where(x > 0.0, x, apply("expm1", negative * input_scale) * alpha) * scale
+
+
+def _hardtanh(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def _leaky_relu(x: Expr, slope: Expr) -> Expr:
+    return where(x > 0.0, x, x * slope)
+
+
 # Operands arrive in the schema's order, all in the dtype that the op computes in.
 _RULES: dict[str, Callable[..., Expr]] = {
     **{name: functools.partial(apply, name) for name in OPERATIONS if name != "where"},
@@ -88,6 +102,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "div": _divide,
     "floor_divide": lambda x, y: _divide(x, y, "floor"),
     "remainder": Expr.__mod__,
+    "fmod": lambda x, y: where(x < 0, -(-x % apply("abs", y)), x % apply("abs", y)),
     "pow": _power,
     "neg": Expr.__neg__,
     "reciprocal": lambda x: apply("div", 1.0, x),
@@ -97,14 +112,30 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
-    "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3.0, 0.0, 6.0) / 6.0,
+    "hardswish": lambda x: x * _hardtanh(x + 3.0, 0.0, 6.0) / 6.0,
+    "threshold": lambda x, limit, value: where(x <= limit, value, x),
+    "elu": _elu,
+    "celu": lambda x, alpha: _elu(x, alpha, E.const(1.0, x.dtype), apply("div", 1.0, alpha)),
+    "mish": lambda x: x * apply("tanh", _softplus(x, *(E.const(n, x.dtype) for n in (1, 20)))),
+    "log_sigmoid_forward": lambda x: (
+        apply("minimum", x, 0.0) - apply("log1p", apply("exp", -apply("abs", x)))
+    ),
     "relu": lambda x: where(x <= 0, 0, x),
-    "leaky_relu": lambda x, slope: where(x > 0.0, x, x * slope),
+    "leaky_relu": _leaky_relu,
+    "_prelu_kernel": _leaky_relu,
     "silu": lambda x: x * apply("sigmoid", x),
     "gelu": _gelu,
     "softplus": _softplus,
     "nan_to_num": _nan_to_num,
     "addcmul": lambda x, a, b, value: x + a * b * value,
+    "addcdiv": lambda x, a, b, value: x + a / b * value,
+    "lerp": lambda a, b, share: where(
+        apply("abs", share) < 0.5, a + (b - a) * share, b - (b - a) * (1.0 - share)
+    ),
+    "log10": lambda x: apply("log", x) * math.log10(math.e),
+    "trunc": lambda x: where(x < 0.0, apply("ceil", x), apply("floor", x)),
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
     "isneginf": lambda x: apply("eq", x, -math.inf),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _WHOLE = {
     "dropout": aten.dropout.default,
 }
 _SHAPE_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride"}
+_DETACHING = {"detach", "requires_grad_", "_get_data_attr"}
 
 
 class Declined(Exception):
@@ -61,6 +63,7 @@ class Value:
     node: Node
     is_result: bool = False
     made_by: Step | None = None
+    tracked: bool = True  # made with autograd on
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,6 +72,16 @@ class Value:
     @property
     def dtype(self) -> torch.dtype:
         return self.fake.dtype
+
+    @property
+    def cuts_gradient(self) -> bool:
+        """Whether no gradient flows from here to inputs that need one."""
+        # `requires_grad` alone can't tell: it reflects later in-place ops too.
+        flows = self.fake.requires_grad and self.tracked and name_of(self.node) not in _DETACHING
+        if flows or not self.is_result or not self.fake.is_floating_point():
+            return False
+        inputs = map(example, self.node.all_input_nodes)
+        return any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
 
 
 def _bind(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -109,7 +122,10 @@ class Reader:
         state.follow_in_place_ops(graph)
         self.autocasts = state.autocasts_by_node(graph, outer_autocasts)
         self.writes = state.Writes(graph)
-        self.value = functools.cache(lambda node: Value(example(node), node, is_result=True))
+        self.untracked = state.nodes_without_autograd(graph)
+        self.value = functools.cache(
+            lambda node: Value(example(node), node, True, tracked=node not in self.untracked)
+        )
         self._trace = functools.cache(self._trace_once)
         self.live: set[Node] = set()
         for node in reversed(graph.nodes):
@@ -160,6 +176,12 @@ class Reader:
             if value in step.inputs
         ]
 
+    def sole_path(self, value: Value) -> Iterator[Step]:
+        """The steps that follow a value, for as long as each result has one use."""
+        while len(uses := self.uses(value)) == 1 and isinstance(step := uses[0], Step):
+            yield step
+            value = step.output
+
     def uses_data(self, step: Step) -> bool:
         return not _reads_only_shape(step) and any(
             x.is_result and x.fake.requires_grad for x in step.inputs
@@ -179,17 +201,11 @@ class Reader:
             is_plain(x) and not self.writes.is_reshaped(x) and not has_free_unbacked_symbols(x)
             for x in tensors
         )
-        if (
-            not name_of(node)
-            or not tensors
-            or not readable
-            or example(node) is None
-            or any(x is None for x in examples)
-        ):
+        gives_tensors = any(isinstance(x, Tensor) for x in tree_leaves(example(node)))
+        if not (name_of(node) and readable and gives_tensors) or any(x is None for x in examples):
             return [], None
-        if isinstance(node.target, torch._ops.HigherOrderOperator) or not any(
-            isinstance(x, Tensor) for x in tree_leaves(example(node))
-        ):
+        writes_unseen = node in self.writes.writers and not state.writes_its_first_argument(node)
+        if writes_unseen or isinstance(node.target, torch._ops.HigherOrderOperator):
             return [], None
         if name_of(node) in _WHOLE and state.is_builtin(node):
             return self._read_whole(node), None
@@ -243,6 +259,12 @@ class Reader:
             except Exception:  # it depends on more than shapes and dtypes
                 return [], None
         return recorder.steps, tree_map_only(Tensor, lambda x: values.get(id(x)), result)
+
+
+def describe_use(use: Step | Node) -> str:
+    """Completes "the scores ..."."""
+    node = use.node if isinstance(use, Step) else use
+    return "are returned" if node.op == "output" else f"are used by `{name_of(node)}`"
 
 
 def _reads_only_shape(step: Step) -> bool:

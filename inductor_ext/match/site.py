@@ -34,6 +34,13 @@ class Frame(NamedTuple):
         return [axes.size_of(dim) for dim in self.score_dims]
 
 
+class RowSums(NamedTuple):
+    """A `logsumexp` of the scores, which the fused op's state replaces."""
+
+    node: Node
+    layout: Layout
+
+
 @dataclasses.dataclass
 class Site:
     anchor: Node  # the softmax, or the SDPA call
@@ -49,6 +56,8 @@ class Site:
     sinks: Expr | None = None
     dropout: float = 0.0
     nan_rows: bool = True
+    wipes_nan: bool = False  # a row with a NaN score is zero too
+    lse: RowSums | None = None
     from_sdpa: bool = False
 
 

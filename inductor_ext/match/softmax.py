@@ -7,7 +7,6 @@ import dataclasses
 from torch.fx import Node
 
 from inductor_ext.match import axes
-from inductor_ext.match.indexing import cuts_gradient
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.state import example, name_of
 from torch_tiles.score.expr import wide
@@ -23,11 +22,12 @@ class Softmax:
     nan_rows: bool = True
     sink: Value | None = None
     total: Value | None = None  # the rows' sums, if the division comes after the second product
+    lse: Step | None = None  # a `logsumexp` of the logits that is used besides
 
 
 def may_be_softmax(node: Node) -> bool:
     name = name_of(node)
-    return ("softmax" in name and "log" not in name) or name in ("exp", "exp_")
+    return ("softmax" in name and "log" not in name) or name in ("softmin", "exp", "exp_")
 
 
 class _Reading:
@@ -47,7 +47,7 @@ class _Reading:
                 wide(step.first.dtype),
             )
             if not (axes.is_copy(step) or widens) or (
-                self.training and not any_gradient and cuts_gradient(value)
+                self.training and not any_gradient and value.cuts_gradient
             ):
                 break
             self.steps.add(step)
@@ -119,7 +119,9 @@ def read_softmax(reader: Reader, node: Node) -> Softmax | None:
     )
     if step is None or not step.output.shape:
         return None
-    softmax = _written_out(reader, step) if step.name == "exp" else _called(reader, step)
+    if step.name != "exp":
+        return _with_lse(reader, _with_sink(reader, _called(reader, step)))
+    softmax = _from_logarithms(reader, step) or _written_out(reader, step)
     return softmax and _with_sink(reader, softmax)
 
 
@@ -132,6 +134,16 @@ def _called(reader: Reader, step: Step) -> Softmax:
         softmax.logits, softmax.reader, _ = shifted
         softmax.steps |= reading.steps
     return softmax
+
+
+def _from_logarithms(reader: Reader, exp: Step) -> Softmax | None:
+    """`exp(log_softmax(x))`. Not `exp(x - logsumexp(x))`: its rows of fills don't sum to one."""
+    reading = _Reading(reader, exp.node)
+    _, _, step = reading.origin(exp.first, exp.node)
+    if step and step.name == "_log_softmax":
+        dim = step.args["dim"] % len(step.output.shape)
+        return Softmax(step.first, step.node, dim, exp.output, reading.steps | {step, exp})
+    return None
 
 
 def _written_out(reader: Reader, exp: Step) -> Softmax | None:
@@ -168,6 +180,18 @@ def _written_out(reader: Reader, exp: Step) -> Softmax | None:
                 )
             return Softmax(logits, by, dim, exp.output, reading.steps | {exp}, total=total)
     raise Declined("the exponentials are not divided by their sum alone")
+
+
+def _with_lse(reader: Reader, softmax: Softmax) -> Softmax:
+    reading = _Reading(reader, softmax.probs.node)
+    origin = reading.origin(softmax.logits, softmax.reader)[0]
+    for step, logits in reading.onward(origin) if softmax.sink is None else ():
+        if step.name == "logsumexp":
+            along_keys = [d % len(logits.shape) for d in step.args["dim"]] == [softmax.dim]
+            tracked = not reader.value(step.node).cuts_gradient
+            if along_keys and tracked and reader.source(logits, step.node):
+                return dataclasses.replace(softmax, lse=step)
+    return softmax
 
 
 def _with_sink(reader: Reader, softmax: Softmax) -> Softmax:

@@ -1,4 +1,4 @@
-"""What a Dynamo graph leaves implicit: the autocast state at each node, and writes to tensors."""
+"""What a Dynamo graph leaves implicit: each node's autocast and grad modes, and writes."""
 
 from __future__ import annotations
 
@@ -17,23 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 Autocasts = tuple[tuple[Any, ...], ...]
 _AUGMENTED = {
-    f"i{n}"
-    for n in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-        "matmul",
-    ]
-}
+    "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul",
+    "iand", "ior", "ixor", "ilshift", "irshift",
+}  # fmt: skip
+_RENORMALISE = ("embedding", "embedding_bag")  # their weights, given `max_norm`
 
 
 def example(node: Any) -> Any:
@@ -71,6 +58,20 @@ def autocasts_by_node(graph: Graph, outer: Autocasts) -> dict[Node, Autocasts]:
         elif name_of(node) == "_exit_autocast":
             active = active[:-1]
         found[node] = active
+    return found
+
+
+def nodes_without_autograd(graph: Graph) -> set[Node]:
+    found, enabled = set(), [True]
+    for node in graph.nodes:
+        if name_of(node) == "_set_grad_enabled":
+            enabled[-1] = bool(node.args[0])
+        elif name_of(node) == "_enter_inference_mode":
+            enabled.append(not node.args[0])
+        elif name_of(node) == "_exit_inference_mode":
+            enabled = enabled[:-1] or [True]
+        elif not enabled[-1]:
+            found.add(node)
     return found
 
 
@@ -112,7 +113,8 @@ def _written_by(node: Node) -> list[Any]:
         return node.all_input_nodes if any(op._schema.is_mutable for op in custom) else []
     if "mutation" in name_of(node):  # a user's Triton kernel
         return node.all_input_nodes
-    if isinstance(target, torch._ops.HigherOrderOperator) or not is_builtin(node):
+    is_opaque = isinstance(target, torch._ops.HigherOrderOperator) or not is_builtin(node)
+    if is_opaque or name_of(node) in _RENORMALISE:
         # We can't see inside, so it may write any argument that is written somewhere.
         return [n for n in node.all_input_nodes if is_plain(example(n)) and example(n)._version]
     return []
@@ -132,6 +134,16 @@ def follow_in_place_ops(graph: Graph) -> None:
         ):
             for user in [user for user in target.users if order[user] > order[node]]:
                 user.replace_input_with(target, node)
+
+
+def dependents_until(source: Node, last: Node) -> list[Node]:
+    """The nodes up to and including `last` that need `source`, in order."""
+    found, node = {source: None}, source
+    while node < last:
+        node = node.next
+        if not found.keys().isdisjoint(node.all_input_nodes):
+            found[node] = None
+    return list(found)[1:]
 
 
 class Writes:
@@ -160,6 +172,9 @@ class Writes:
     def changed_since_made(self, tensor: Node, reader: Node) -> bool:
         positions = self._by_storage.get(_storage(example(tensor)), [])
         return self.before(tensor, reader) > bisect.bisect_right(positions, self.position[tensor])
+
+    def any_between(self, first: Node, last: Node) -> bool:
+        return any(first < writer < last for writer in self.writers)
 
     def may_be_written(self, x: Tensor) -> bool:
         """In this graph, or by its caller."""

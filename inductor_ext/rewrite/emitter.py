@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._sympy import functions as sym
 
 from inductor_ext.match.reader import Declined
-from inductor_ext.match.state import example, fake_mode_of
+from inductor_ext.match.state import dependents_until, example, fake_mode_of
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ARITHMETIC = {
@@ -80,6 +80,12 @@ class Emitter(TorchFunctionMode):
     def replace(self, old: Node, new: Tensor) -> None:
         self.replaced[old] = self.node(new)
         old.replace_all_uses_with(self.replaced[old])
+
+    def replace_earlier(self, old: Node, new: Tensor) -> None:
+        """What read `old` before the position of emitting moves there."""
+        for node in dependents_until(old, self._position):
+            self._position.prepend(node)
+        self.replace(old, new)
 
     def snapshot(self, node: Node, reader: Node) -> Tensor:
         """A copy of the tensor from just before `reader`."""

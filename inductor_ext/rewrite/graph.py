@@ -15,6 +15,7 @@ from inductor_ext.match.reader import Reader
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion, SiteReport, source_of
 from inductor_ext.rewrite.attention import AttentionRewriter
+from inductor_ext.rewrite.division import floor_truncated_divisions
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.matmul import find_products, rewrite_product
 from inductor_ext.rewrite.multihead import inline_multihead_attention
@@ -27,6 +28,7 @@ def rewrite_graph(
 ) -> list[SiteReport]:
     graph = module.graph
     inline_multihead_attention(graph, outer)
+    floor_truncated_divisions(graph)
     reader, emitter = Reader(graph, outer), Emitter(graph)
     captures = Captures(reader)
     rewriter = AttentionRewriter(reader, captures, emitter, options)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from inductor_ext.match.site import Site
 from inductor_ext.rewrite.tables import Inputs
+from torch_tiles.cpu.bands import is_little
 from torch_tiles.kernels.plan import known
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
@@ -20,14 +21,12 @@ from torch_tiles.score.masking import as_scale_and_bias, slope, split_factor
 from torch_tiles.score.program import Program
 
 _SHORT = 384
-_LITTLE_WORK = 1 << 25  # multiply-adds: about a millisecond
 
 
 def suits_inline(site: Site, head_size: int, value_size: int) -> bool:
     batch, heads, rows, keys = site.frame.shape
     short = known(rows <= _SHORT) and known(keys <= _SHORT)
-    # With few rows, reading the keys takes the time.
-    little = known(batch * heads * (rows + 8) * keys * head_size <= _LITTLE_WORK)
+    little = known(is_little((batch, heads, rows, head_size), keys))
     expressible = (
         as_scale_and_bias(site.score) if site.from_sdpa else site.nan_rows and not site.sinks
     )

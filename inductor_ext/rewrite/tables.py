@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,13 +31,8 @@ class Inputs:
         position: Node,
         tables: dict[Any, Node],
     ) -> None:
-        self.reader, self.captures, self.emitter, self.position = (
-            reader,
-            captures,
-            emitter,
-            position,
-        )
-        self.device = example(position).device
+        self.reader, self.captures, self.emitter = reader, captures, emitter
+        self.position, self.device = position, example(position).device
         self.tables = tables  # shared by the graph's sites
         self.tensors: list[Tensor] = []
         self.sizes: list[int] = []
@@ -141,15 +137,21 @@ class Inputs:
         writes = [
             self.reader.writes.before(s.node, self.position) for s in sources if isinstance(s, Read)
         ]
-        key = (content, str(shape), torch.is_grad_enabled(), *writes)
-        if key not in self.tables or self.tables[key]._erased or self.tables[key] > self.position:
+
+        def make() -> Tensor:
             inner = self.another()
             text = Program(inner.bind(content)).text
             tensors = inner.tensors or [torch.empty(0, device=self.device)]
-            self.tables[key] = self.emitter.node(
-                torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape)
-            )
-        return self.emitter.tensor(self.tables[key])
+            return torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape)
+
+        return self.shared((content, str(shape), torch.is_grad_enabled(), *writes), make)
+
+    def shared(self, key: Any, make: Callable[[], Tensor]) -> Tensor:
+        """What an earlier site of the graph made under this key, or else what `make` makes."""
+        found = self.tables.get(key)
+        if found is None or found._erased or found > self.position:
+            found = self.tables[key] = self.emitter.node(make())
+        return self.emitter.tensor(found)
 
 
 def mark_tables(root: Expr, captures: Captures) -> Expr:

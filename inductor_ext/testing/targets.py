@@ -82,10 +82,8 @@ def compile_kernels(arch: str, function: Callable[[], Any]) -> list[Compiled]:
     found = []
 
     def compile_only(kernel: eager.Kernel, tensors: Any) -> None:
-        options = {"num_warps": kernel.launch.warps, "num_stages": kernel.launch.stages}
-        found.append(
-            _inspect(kernel.function.warmup(*kernel.arguments(tensors), grid=(1,), **options))
-        )
+        args = kernel.arguments(tensors)
+        found.append(_inspect(kernel.function.warmup(*args, grid=(1,), **kernel.options)))
 
     with _standing_in(arch, "cpu"), mock.patch.object(eager.Kernel, "__call__", compile_only):
         function()
@@ -158,5 +156,9 @@ def _compile_template(kernel: Any, arch: str) -> Compiled:
     source = triton.compiler.ASTSource(
         kernel.fn, meta["signature"], meta["constants"], meta["configs"][0]
     )
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    options = {
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        "enable_fp_fusion": True,
+    }
     return _inspect(triton.compile(source, StandInDriver(arch).get_current_target(), options))

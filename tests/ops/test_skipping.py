@@ -31,7 +31,7 @@ def test_only_tiles_with_a_visible_key_are_visited(name, monkeypatch):
     from torch_tiles.tile import attention, attention_backward
 
     monkeypatch.setattr(
-        attention_tiles, "choose", lambda *_: attention_tiles.Tiles(TILE, TILE, 4, 1)
+        attention_tiles, "candidates", lambda *_: [attention_tiles.Tiles(TILE, TILE, 4, 1)]
     )
     monkeypatch.setattr(eager, "prepare", eager.prepare.__wrapped__)
     visits = collections.Counter()

@@ -13,10 +13,8 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from inductor_ext.options import Options
-from inductor_ext.rewrite.graph import rewrite_graph
-from tests.helpers import DEVICE, INTERPRETING, TRITON, arange, coin, randn
-from tests.patterns.harness import assert_matches_eager
+from tests.helpers import DEVICE, TRITON, arange, coin, randn
+from tests.patterns.harness import assert_matches_eager, rewritten
 
 FILLS = ["-math.inf", "-1e30", "torch.finfo(s.dtype).min", "-7.0"]
 MASKS = [
@@ -34,6 +32,8 @@ CHANGES = [
     "s = s.mT if s.size(-1) == s.size(-2) else s", "s = s.transpose(0, 1) if s.size(0) == s.size(1) else s",
     "s = s.double().mul(0.9).to(s.dtype)", "s = s + s.detach()", "extra.append(s * 2)", "s[..., :1] = 0.5",
     "with torch.no_grad(): bias.mul_(0.5)", "with torch.no_grad(): v.add_(1)", "keep.logical_not_()",
+    "with torch.no_grad(): s *= 0.5", "s = F.elu(s)", "s = F.logsigmoid(s)", "s = torch.lerp(s, bias, 0.25)",
+    "s = F.dropout(s, 0.5, False)", "s = s + bias.mT.mT[..., -1:, :]", "s = s.clone(memory_format=torch.channels_last)",
 ]  # fmt: skip
 MASKINGS = [
     "s = s.masked_fill(~({}), {})", "s = torch.where({}, s, {})", "s = s + torch.where({}, 0.0, {}).to(s.dtype)",
@@ -48,6 +48,8 @@ SOFTMAXES = [
     "e = (s - s.amax(-1, keepdim=True)).exp(); p = e / e.sum(-1, keepdim=True)", "p = s.softmax(-1) * keep",
     "e = (s - s.amax(-1, keepdim=True)).exp(); p = e / e.sum(-2, keepdim=True).add(1)", "p = s.softmax(-1); extra.append(p)",
     "p = torch.cat([s, scale.expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]",
+    "p = s.softmax(-1).nan_to_num()", "p = s.log_softmax(-1).exp()", "p = s.softmax(-1) / 2", "p = s.softmax(-1).masked_fill(~keep, 0)",
+    "extra.append(s.logsumexp(-1)); p = s.softmax(-1)", "p = s.softmax(-1, dtype=torch.float32).to(s.dtype)",
 ]  # fmt: skip
 RESULTS = [
     "p @ v",
@@ -78,12 +80,19 @@ def programs(draw):
 
 
 @st.composite
-def arguments(draw, learns):
+def arguments(draw, learns, jumps):
     batch, heads = draw(pick([1, 2, 3])), draw(pick([1, 2, 3]))
     rows, keys = draw(
-        pick([(1, 5), (3, 3), (2, 1), (8, 8), (0, 4), (2, 270), (70, 70), (130, 270)])
+        pick([(1, 5), (3, 3), (2, 1), (8, 8), (0, 4), (4, 0), (2, 270), (70, 70), (130, 270)])
     )
-    options = dict(dtype=torch.float64 if not TRITON and draw(st.booleans()) else torch.float32)
+    # Eager's own 16-bit rounding would tip a score over a jump, or a gradient over a kink.
+    halves = [] if jumps else [torch.float16, torch.bfloat16]
+    options = dict(
+        dtype=draw(
+            pick([torch.float32, torch.float64 if not TRITON else torch.float32] * 2 + halves)
+        )
+    )
+    learns = learns and options["dtype"] not in halves
 
     def some(*shape):
         return randn(*(draw(pick([1, n])) for n in shape), **options)
@@ -99,7 +108,7 @@ def arguments(draw, learns):
 
 @pytest.mark.timeout(0)
 @settings(
-    max_examples=int(os.environ.get("TILES_EXAMPLES", 25 if TRITON or INTERPRETING else 150)),
+    max_examples=int(os.environ.get("TILES_EXAMPLES", 25 if TRITON else 150)),
     derandomize=True,
     deadline=None,
     suppress_health_check=list(HealthCheck),
@@ -112,21 +121,16 @@ def test_generated_programs_match_eager(source, data):
     exec(source, scope)
     # Autograd refuses most programs that overwrite what it saved.
     writes = any(word in source for word in ("_(", "+=", "] ="))
-    args = data.draw(arguments(learns=not writes))
-    options = Options(data.draw(pick(["triton", "triton", "auto"])) if not TRITON else "triton")
-
-    def rewrite_only(graph, _):
-        sites = [site for site in rewrite_graph(graph, options) if site.kind == "attention"]
-        outcomes["fused" if any(site.fused for site in sites) else "left alone"] += 1
-        return graph.forward
-
+    args = data.draw(arguments(learns=not writes, jumps="s > 0.1" in source))
+    kernels = "triton" if TRITON else data.draw(pick(["triton", "triton", "auto"]))
     try:
         scope["f"](*(x.clone() for x in args))
     except (IndexError, RuntimeError):  # no program at all, as a maximum over nothing
+        outcomes["refused by eager"] += 1
         return
-    assert_matches_eager(
-        torch.compile(scope["f"], backend=rewrite_only), scope["f"], args, unit=1.0
-    )
+    compiled, sites = rewritten(scope["f"], kernels, dynamic=data.draw(st.integers(0, 9)) == 9)
+    assert_matches_eager(compiled, scope["f"], args, unit=1.0)
+    outcomes["fused" if any(site.fused for site in sites) else "left alone"] += 1
 
 
 def teardown_module():

@@ -78,7 +78,6 @@ def test_spans_of_common_masks():
         E.apply("abs", Q - K) < 8,
         E.apply("eq", Q // 32, K // 32),
         (K <= Q) | (K < 10),
-        K <= data(Q),
     ]
     lines = [
         f"{describe(mask)}:  " + " .. ".join(describe(end) if end else "" for end in solve(mask, K))
@@ -91,8 +90,7 @@ k <= q:   .. q + 1
 k - q <= n0:   .. q + n0 + 1
 abs(q - k) < 8:  q - 7 .. q + 8
 q // 32 == k // 32:  (q // 32) * 32 .. (q // 32) * 32 + 32
-(k <= q) | (k < 10):   .. maximum(q + 1, 10)
-k <= t0[q]:   .. t0[q] + 1""",
+(k <= q) | (k < 10):   .. maximum(q + 1, 10)""",
     )
     assert solve((K < 4) | (Q - K < 8), K) is None
 

@@ -127,7 +127,7 @@ def test_templates(arch):
 def test_backward_templates(arch):
     """Fake GPU tensors can't require gradients, so this calls the backward op itself."""
     program = (
-        "tiles-score 1; score f32; const i64 0; h i64; const i64 1023; lag i64 %3; "
+        "tiles-score 1; score f32; const i64 0; h i64; const i64 8191; lag i64 %3; "
         "table f32 0 %1 %2 %1 %4; add f32 %0 %5; return nan %6"
     )
 
@@ -137,8 +137,8 @@ def test_backward_templates(arch):
         )
 
     args = (
-        empty(2, 8, 1024, 128),
-        empty(2, 8, 1024, dtype=torch.float32),
-        empty(1, 8, 1, 2047, dtype=torch.float32),
+        empty(2, 8, 8192, 128),
+        empty(2, 8, 8192, dtype=torch.float32),
+        empty(1, 8, 1, 16383, dtype=torch.float32),
     )
     assert_fit(arch, targets.compile_templates(arch, f, *args), 2)

@@ -7,62 +7,23 @@ import math
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import blocks
+from torch_tiles.cpu import blocks, fused
 from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Parts, Site, unfolded
+from torch_tiles.cpu.blocks import Parts, Result, Site, unfolded
 from torch_tiles.score.evaluate import Box, evaluate
-from torch_tiles.score.masking import as_scale_and_bias, masking_of, split_factor
-from torch_tiles.score.spans import key_span
-
-_SHORT_CAUSAL = 1536  # up to here, its coarse skipping costs less than our bookkeeping
-Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
-_fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+from torch_tiles.score.masking import as_scale_and_bias, masking_of
 
 
 def attention(site: Site, sinks: Tensor | None, exact_state: bool, results: Result) -> None:
     """Without `exact_state`, m is some shift of the logits, and need not be their maximum."""
-    out, m, l = results
-    if not m.numel() or not site.key.shape[2]:
+    if not results[1].numel() or not site.key.shape[2]:
         _leave_empty(results, (), 0.0)
-    elif not exact_state and _suits_fused_kernel(site):
-        _attend_fused(site, results)
     else:
-        _attend(site, results)
+        _attend(site, not exact_state and fused.takes(site), results)
+        if site.query.is_cpu and masking_of(site.program.score).hides:
+            _mend_doubtful_rows(site, results)
     if sinks is not None:
-        merged = torch.maximum(m, sinks.to(m.dtype))
-        base = merged.nan_to_num(math.nan, math.inf, 0.0)
-        kept = l * (m - base).exp()
-        l.copy_(kept + (sinks - base).exp())
-        m.copy_(merged)
-        out.mul_((kept / l)[..., None])
-        if not out.is_cpu or (kept == 0).any():
-            out.masked_fill_(kept[..., None] == 0, 0.0)
-
-
-def _suits_fused_kernel(site: Site) -> bool:
-    """ATen's is the faster with little to skip. It assumes dense rows that don't overlap."""
-    size = site.query.shape[3]
-    dense = all(x.shape[3] == size <= x.stride(2) and x.stride(3) == 1 for x in site[:3])
-    plain = site.is_only_scaled and site.program.weight is None
-    if not (plain and dense and size > 0 and site.query.is_cpu):
-        return False
-    span = key_span(site.program.score)
-    if not masking_of(site.program.score).hides:
-        return True
-    if not span or span.start or not span.stop or not 32 <= site.query.shape[2] <= _SHORT_CAUSAL:
-        return False
-    return bool((evaluate(span.stop, site.box) == site.box.positions(2) + 1).all())
-
-
-def _attend_fused(site: Site, results: Result) -> None:
-    query, key, value = site[:3]
-    if query.shape[2] < 32:  # so that each group of heads reads its keys once
-        query = query.reshape(*key.shape[:2], -1, key.shape[3])
-    masking = masking_of(site.program.score)
-    scale = split_factor(masking.inner)[1]
-    for result, found in zip(results, _fused(query, key, value, 0.0, masking.hides, scale=scale)):
-        result.copy_(found.reshape(result.shape))
-    results[2].fill_(1.0)
+        _add_sinks(sinks, site.program.nan_rows, results)
 
 
 def _leave_empty(results: Result, index: tuple[slice, ...], output: float) -> None:
@@ -70,18 +31,36 @@ def _leave_empty(results: Result, index: tuple[slice, ...], output: float) -> No
         result[index].fill_(value)
 
 
-def _attend(site: Site, results: Result) -> None:
+def _attend(site: Site, may_fuse: bool, results: Result) -> None:
+    if may_fuse and fused.attend_causal(site, results):
+        return
+    for band in site.bands():
+        if not band.pieces:
+            _leave_empty(results, band.box.slices[:3], math.nan if site.program.nan_rows else 0.0)
+        elif not (may_fuse and fused.attend_band(site, band, results)):
+            for block in site.cut(band):
+                _attend_block(site, block, site.parts, results)
+
+
+def _mend_doubtful_rows(site: Site, results: Result) -> None:
+    """Dead rows need the keys that were skipped, and an added mask lets a hidden NaN through."""
+    floor = max(masking_of(site.program.score).dead_below, torch.finfo(site.dtype).min / 2)
     m = results[1]
-    for block in list(site.blocks()):
-        if block.pieces:
-            _attend_block(site, block, site.parts, results)
-        else:
-            _leave_empty(results, block.box.slices[:3], math.nan if site.program.nan_rows else 0.0)
-    if site.query.is_cpu:
-        dead_below = masking_of(site.program.score).dead_below
-        doubtful = m.isnan() if dead_below == -math.inf else ~(m > dead_below)
-        for box in blocks.flagged_boxes(doubtful, site.box) if doubtful.any() else ():
+    if not m.min().item() > floor:
+        for box in blocks.flagged_boxes(~(m > floor), site.box):
             _attend_over_all_keys(site, box, results)
+
+
+def _add_sinks(sinks: Tensor, nan_rows: bool, results: Result) -> None:
+    out, m, l = results
+    merged = torch.maximum(m, sinks.to(m.dtype))
+    base = merged.nan_to_num(math.nan, math.inf, 0.0)
+    kept = l * (m - base).exp()
+    l.copy_(kept + (sinks - base).exp())
+    m.copy_(merged)
+    if not out.is_cpu or (kept == 0).any():
+        out.masked_fill_(kept[..., None] == 0, 0.0)
+    out.mul_((kept / (l if nan_rows else l.masked_fill(l == 0, 1.0)))[..., None])
 
 
 def _attend_block(site: Site, block: Band, parts: Parts | None, results: Result) -> None:

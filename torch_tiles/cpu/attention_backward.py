@@ -51,12 +51,12 @@ def attention_backward(
         return Rows(shift, factor[..., None], d_out * factor[..., None], d_lse)
 
     counted = torch.ones_like(m, dtype=torch.bool) if site.program.nan_rows else l != 0
-    dead = counted & (m <= masking_of(site.program.score).dead_below) & site.query.is_cpu
-    parts = site.parts if site.parts and site.key.sum(dtype=site.dtype).isfinite() else None
+    dead = (m <= masking_of(site.program.score).dead_below) | l.isnan()  # reach hidden keys too
+    dead &= counted & site.query.is_cpu
     rows = terms(counted & ~dead)
-    for block in site.blocks():
-        if block.pieces:
-            _add_block(site, block, parts, rows, sums)
+    for band in site.bands():
+        for block in site.cut(band) if band.pieces else ():
+            _add_block(site, block, site.parts, rows, sums)
     if site.query.is_cpu and dead.any():
         rows = terms(dead)
         for box in blocks.flagged_boxes(dead, site.box):
@@ -82,6 +82,8 @@ def _add_block(site: Site, block: Band, parts: Parts | None, rows: Rows, sums: S
     (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
     # Summed from these very terms, not from the output, so that it cancels against them.
     delta = upstream.sum(3, keepdim=True)
+    if parts and delta.isnan().any():  # perhaps from a hidden key, under a mask that was added
+        return _add_block(site, block, None, rows, sums)
     delta = delta if rows.d_lse is None else delta - rows.d_lse[index]
     upstream.addcmul_(weights, delta * rows.normaliser[index], value=-1)
     if sums.value is not None:

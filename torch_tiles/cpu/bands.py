@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.tile_states import FULL, PARTIAL, SKIPPED, TILE, state_of, states_shape
 
+LITTLE_WORK = 1 << 25  # multiply-adds: about a millisecond
 _STRIP_SCORES = 1 << 24
 
 
@@ -70,20 +71,25 @@ def _index_states(score: Expr, shape: tuple[int, ...], sizes: tuple[int, ...]) -
     return tile_states(score, Box.whole(shape, (), sizes, torch.device("cpu"))).numpy()
 
 
-def bands(score: Expr, box: Box, states: Tensor | None) -> list[Band]:
+def is_little(query_shape: Sequence[int], keys: int) -> bool:
+    """Whether finding and walking the bands would take longer than the work that they skip."""
+    batch, heads, rows, size = query_shape
+    return batch * heads * (rows + 8) * keys * size <= LITTLE_WORK  # few rows wait on memory
+
+
+def bands(score: Expr, box: Box, states: Tensor | None, whole: bool) -> list[Band]:
     """Bands one or two tiles tall, and taller where their keys are the same."""
     batch, _heads, height, length = shape = tuple(part.stop for part in box.slices)
     hides = masking_of(score).hides
-    if not hides or box.device.type != "cpu" or max(height, length) <= TILE:
-        grid = np.full((1, *states_shape(score, shape)[2:]), PARTIAL if hides else FULL, np.int8)
+    if whole or not hides or box.device.type != "cpu" or max(height, length) <= TILE:
+        return [Band(box, [Piece(box.slices[3], not hides)])]
+    if states is not None:
+        table = states.numpy()
+    elif state_of(score).has_loads:
+        table = tile_states(score, box).numpy()
     else:
-        if states is not None:
-            table = states.numpy()
-        elif state_of(score).has_loads:
-            table = tile_states(score, box).numpy()
-        else:
-            table = _index_states(score, shape, tuple(box.sizes))
-        grid = coarsen(table, 1, table.shape[1])[:, 0]
+        table = _index_states(score, shape, tuple(box.sizes))
+    grid = coarsen(table, 1, table.shape[1])[:, 0]
     # Taller bands multiply faster, but see more keys that only some of their rows need.
     rows = TILE if (grid != SKIPPED).sum(2).mean() < 7 else 2 * TILE
     grid = coarsen(grid, 1, rows // TILE)

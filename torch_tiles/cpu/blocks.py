@@ -10,15 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu.bands import Band, Piece, bands
+from torch_tiles.cpu.bands import Band, Piece, bands, is_little
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.expr import Expr
-from torch_tiles.score.masking import as_scale_and_bias, masking_of, split_factor
+from torch_tiles.score.masking import as_scale_and_bias, masking_of, slope
 from torch_tiles.score.program import Program
 
 _LOG2E = math.log2(math.e)
 _BLOCK_SCORES = 1 << 22  # so that a block's passes stay in cache
+
+Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
 
 
 class Parts(NamedTuple):
@@ -33,15 +35,18 @@ class Parts(NamedTuple):
 
 @functools.lru_cache(1024)
 def parts_of(score: Expr) -> Parts | None:
-    if additive := as_scale_and_bias(score):
-        return Parts(additive[0], None, *additive[1:])
     masking, zero = masking_of(score), E.const(0.0, score.dtype)
+    if additive := as_scale_and_bias(score):
+        scale, full, partial = additive
+        if slope(score) is None and masking.dead_below > -math.inf:
+            partial = E.where(masking.visible, partial, -math.inf)  # no score may lift this fill
+        return Parts(scale, None, full, partial)
     if masking.visible is not masking.unmasked:
         return None
     return Parts(1.0, masking.inner, zero, E.where(masking.visible, zero, -math.inf))
 
 
-def _is_zero(e: Expr) -> bool:
+def is_zero(e: Expr) -> bool:
     return e.is_const and e.value == 0
 
 
@@ -68,22 +73,22 @@ class Site(NamedTuple):
         return Box.whole(shape, self.captures, self.sizes, self.query.device)._replace(memo={})
 
     @property
-    def is_only_scaled(self) -> bool:
-        return split_factor(masking_of(self.program.score).inner)[0].op == "score"
+    def is_little(self) -> bool:
+        return is_little(self.query.shape, self.key.shape[2])
 
     @property
     def parts(self) -> Parts | None:
         """The fast form, if rows that it gets wrong can be looked for afterwards."""
         return parts_of(self.program.score) if self.query.is_cpu else None
 
-    def blocks(self) -> Iterator[Band]:
-        for band in bands(self.program.score, self.box, self.states):
-            yield from self._cut(band)
+    def bands(self) -> list[Band]:
+        return bands(self.program.score, self.box, self.states, whole=self.is_little)
 
     def blocks_over_all_keys(self, box: Box) -> Iterator[Band]:
-        return self._cut(Band(box, [Piece(slice(0, self.key.shape[2]), False)]))
+        return self.cut(Band(box, [Piece(slice(0, self.key.shape[2]), False)]))
 
-    def _cut(self, band: Band) -> Iterator[Band]:
+    def cut(self, band: Band) -> Iterator[Band]:
+        """Into blocks."""
         entries, heads, rows, keys = band.box.slices
         budget = _BLOCK_SCORES if self.query.is_cpu else _BLOCK_SCORES << 4
         per_row = self.group * max(band.width, 1)
@@ -151,15 +156,16 @@ def weight_of(site: Site, block: Band) -> Tensor | None:
 
 
 def logits_of(site: Site, block: Band, query: Tensor, key: Tensor, parts: Parts | None) -> Tensor:
-    """Shaped as the block. Without `parts`, the whole program runs on every score."""
+    """Shaped as the block. Without `parts`, partial tiles run the whole program."""
     logits = unfolded(product(query, key.mT, parts.scale if parts else 1.0), block)
-    if body := parts.body if parts else site.program.score:
-        apply_in_place(body, block, logits, "score")
-    if parts:
-        placed = block.placed([piece.keys for piece in block.pieces])
-        for (keys, columns), (_, full) in zip(placed, block.pieces):
-            if not _is_zero(bias := parts.full_bias if full else parts.partial_bias):
-                logits[..., columns].add_(evaluate(bias, block.box.along(3, keys)))
+    if parts and parts.body:
+        apply_in_place(parts.body, block, logits, "score")
+    for piece, (keys, columns) in zip(block.pieces, block.placed([p.keys for p in block.pieces])):
+        if not parts:
+            root = masking_of(site.program.score).inner if piece.full else site.program.score
+            apply_in_place(root, Band(block.box, [piece]), logits[..., columns], "score")
+        elif not is_zero(bias := parts.full_bias if piece.full else parts.partial_bias):
+            logits[..., columns].add_(evaluate(bias, block.box.along(3, keys)))
     return logits
 
 

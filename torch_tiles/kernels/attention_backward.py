@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import torch
 
 from torch_tiles.kernels.attention_pass import Site, plan_pass
-from torch_tiles.kernels.plan import Operand, Plan, ceil_div, optional
+from torch_tiles.kernels.plan import Operand, Plan, ceil_div, hint, known, optional
+from torch_tiles.kernels.target import Target
 from torch_tiles.score.derivative import learned_table, varies_along
 from torch_tiles.score.program import parse
-from torch_tiles.tile.attention_backward import key_value_gradients, query_gradient
+from torch_tiles.tile.attention_backward import (
+    key_value_gradients,
+    query_gradient,
+    query_gradient_in_slots,
+)
 
 _LARGEST_TILE = 128
+
+
+def _slots(target: Target, matrices: int) -> int:
+    """The most programs of a matrix that keep sums for its tables: enough to fill the GPU."""
+    return max(32, 2 * target.processors // matrices)
 
 
 def plan_attention_backward(
@@ -45,36 +53,34 @@ def plan_attention_backward(
     bands, across = ceil_div(height, rows), ceil_div(length, keys)
     row_terms = plan.buffer([batch, heads, 8, ceil_div(height, _LARGEST_TILE) * _LARGEST_TILE])
     dead_bands = plan.buffer([batch, heads, bands], torch.int32)
+    slots = _slots(plan.target, hint(batch * heads))
+    by_band = known(bands <= slots) or all("q" in varies_along(table) for table in tables)
+    holders = bands if by_band else slots
     shapes = {
         "qk": (height, length),
-        "q": (height, across),
-        "k": (bands, length),
-        "lag": (bands * (ceil_div(rows, keys) + 1), height + length - 1),
-        "": (bands, across),
+        "q": (height, 1),
+        "k": (holders, length),
+        "lag": (holders * (ceil_div(rows, keys) + 1), height + length - 1),
+        "": (holders, across),
     }
     sums = tuple(
         plan.buffer([batch, heads, *shapes[varies_along(t)]], content="zeros") for t in tables
     )
-    args = (
-        query,
-        key,
-        value,
-        out,
-        d_out,
-        optional(m, l, d_l),
-        row_terms,
-        dead_bands,
-        sums,
-        step.lists,
-        step.factor,
-        step.dead_below,
-    )
+    operands = (
+        query, key, value, out, d_out, optional(m, l, d_l),
+        row_terms, dead_bands, sums, step.lists, step.factor, step.dead_below,
+    )  # fmt: skip
     if not want_query and not tables:  # only the rows' terms are needed
-        step = step._replace(
-            settings=dataclasses.replace(step.settings, walk="masked", partial=False)
+        step = step.with_settings(walk="masked", partial=False)
+    programs, writes = batch * heads * holders, (row_terms, dead_bands, *sums)
+    if by_band:
+        launch = step.launch(query_gradient, (operands,), programs, d_query, writes)
+    else:
+        unused = plan.buffer([1], torch.int32)
+        launch = step.with_settings(slots=slots).launch(
+            query_gradient_in_slots, (operands, d_query), programs, unused, (*writes, d_query)
         )
-    writes = (row_terms, dead_bands, *sums)
-    plan.launches.append(step.launch(query_gradient, args, batch * heads * bands, d_query, writes))
+    plan.launches.append(launch)
     plan.totals += zip(sums, d_tables)
 
     if want_keys:

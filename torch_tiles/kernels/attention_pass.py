@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -39,6 +40,9 @@ class AttentionPass(NamedTuple):
     lists: tuple[Operand, ...]
     factor: float
     dead_below: float
+
+    def with_settings(self, **changes: Any) -> AttentionPass:
+        return self._replace(settings=dataclasses.replace(self.settings, **changes))
 
     def launch(
         self,
@@ -88,7 +92,7 @@ def plan_pass(
         scattered=bool(gathered or tables),
         square_bytes=sum(e.dtype.itemsize for e in square if e not in gathered),
     )  # fmt: skip
-    tiles = attention_tiles.choose(plan.target, problem)
+    tiles = plan.choose(kind, attention_tiles.candidates(plan.target, problem))
 
     walk = "all" if not masking.hides else "span" if span else "listed" if site.states else "masked"
     lists: tuple[Operand, ...] = ()

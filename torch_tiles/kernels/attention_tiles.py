@@ -33,8 +33,33 @@ class Problem(NamedTuple):
     square_bytes: int  # loaded for each score, by dense masks and biases
 
 
-def choose(target: Target, problem: Problem) -> Tiles:
-    tiles = _preferred(target, problem)
+# (queries, keys, warps, stages) that were fastest on an H100 for some shape or variant
+_SEARCHED = {
+    "forward": [
+        (128, 128, 8, 3),
+        (128, 64, 8, 3),
+        (128, 64, 4, 3),
+        (64, 64, 4, 3),
+        (64, 128, 4, 2),
+    ],
+    "query gradient": [(128, 64, 8, 3), (64, 64, 4, 2), (64, 64, 4, 3), (64, 32, 4, 3)],
+    "key gradient": [(64, 128, 8, 3), (32, 128, 8, 3), (64, 64, 4, 3), (32, 64, 4, 3)],
+}
+
+
+def candidates(target: Target, problem: Problem) -> list[Tiles]:
+    """The shipped choice, then what `max-autotune` also tries."""
+    first = _preferred(target, problem)
+    if problem.kind == "decode":
+        splits = (max(first.runs // 2, 1), first.runs, min(first.runs * 2, 64))
+        others = [first._replace(keys=keys, runs=runs) for keys in (64, 128) for runs in splits]
+    else:
+        loads = (False, True) if target.generation == 90 and problem.itemsize == 2 else (False,)
+        others = [Tiles(*shape, tma) for shape in _SEARCHED[problem.kind] for tma in loads]
+    return list(dict.fromkeys(_fitted(tiles, target, problem) for tiles in (first, *others)))
+
+
+def _fitted(tiles: Tiles, target: Target, problem: Problem) -> Tiles:
     while _shared_bytes(tiles, problem, target) > target.shared_bytes and _smaller(tiles) != tiles:
         tiles = _smaller(tiles)
     return tiles

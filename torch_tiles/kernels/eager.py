@@ -36,6 +36,7 @@ class Kernel:
         self.slots: list[int] = []
         self.numbers: list[int | float] = []
         self.compiled: Any = None
+        self.options = dict(num_warps=launch.warps, num_stages=launch.stages, enable_fp_fusion=True)
         call, result = shell.call(launch, self._leaf), shell.spell(launch.result, self._leaf)
         names = [f"p{i}" for i in range(len(self.slots))]
         names += [f"n{i}" for i in range(len(self.numbers))]
@@ -63,9 +64,7 @@ class Kernel:
             self.compiled(*args)
             return
         grid = (self.launch.programs, 1, 1)
-        kernel = self.function[grid](
-            *args, num_warps=self.launch.warps, num_stages=self.launch.stages
-        )
+        kernel = self.function[grid](*args, **self.options)
         self.compiled = kernel and kernel[grid]  # the interpreter compiles nothing
 
 
@@ -102,13 +101,13 @@ def run(planner: Callable[..., None], target: Target, *args: Any) -> None:
     plan, kernels = prepare(planner, operands, len(tensors), target, tf32_allowed(), device)
     if (recording := replay.recording.get()) is not None:
         recording.append(
-            replay.Call(functools.partial(_execute, plan, kernels), tensors[:], len(args[0]))
+            replay.Call(functools.partial(execute, plan, kernels), tensors[:], len(args[0]))
         )
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        _execute(plan, kernels, tensors)
+        execute(plan, kernels, tensors)
 
 
-def _execute(plan: Plan, kernels: list[Kernel], tensors: list[Tensor]) -> None:
+def execute(plan: Plan, kernels: list[Kernel], tensors: list[Tensor]) -> None:
     for operand, content in plan.buffers:
         if content == "counters":
             tensors.append(counters(operand.sizes[0], tensors[0].device))

@@ -33,7 +33,7 @@ def plan_matmul(
         x.dtype.itemsize,
         hint(w.strides[2]) == 1,
     )
-    tiles = matmul_tiles.choose(plan.target, problem, splits)
+    tiles = plan.choose("matmul", matmul_tiles.candidates(plan.target, problem, splits))
     down = ceil_div(height, tiles.rows)
     boxes, area = matrices * down * ceil_div(width, tiles.columns), tiles.rows * tiles.columns
     turns = tiles.runs > 1 and hint(boxes) * tiles.runs * area > MOST_FOLDED

@@ -26,10 +26,20 @@ class Problem(NamedTuple):
     along_k: bool  # the weights are contiguous along K, as in `nn.Linear`
 
 
-def choose(target: Target, p: Problem, splits: int | None) -> Tiles:
-    """Measured on an H100 with `benchmarks.tune`; smaller GPUs get shorter pipelines."""
+def candidates(target: Target, p: Problem, splits: int | None) -> list[Tiles]:
+    """The shipped choice, then what `max-autotune` also tries."""
     if splits is not None:  # nothing may depend on the rows, or a row's bits would
-        return _fitted(Tiles(64, 64, 128, splits), target, p)
+        return [_fitted(Tiles(64, 64, 128, splits), target, p)]
+    first = _preferred(target, p)
+    widths = (first.columns, max(first.columns // 2, min(first.rows, 16)), first.columns * 2)
+    counts = (first.runs, max(first.runs // 2, 1), min(first.runs * 2, 64))
+    others = [first._replace(columns=columns, runs=runs) for columns in widths for runs in counts]
+    others = [tiles if p.height == 1 else _fitted(tiles, target, p) for tiles in others]
+    return list(dict.fromkeys([first, *others]))
+
+
+def _preferred(target: Target, p: Problem) -> Tiles:
+    """Measured on an H100 with `benchmarks.tune`; smaller GPUs get shorter pipelines."""
     tiles = _by_lanes(p) if p.height == 1 else _fitted(_by_matrix_units(target, p), target, p)
     # A relay costs a few microseconds, so it must at least triple the programs at work.
     runs = target.processors * (4 if p.height == 1 else 1) // _boxes(tiles, p)

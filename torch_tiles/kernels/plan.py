@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
 from torch_tiles.kernels.target import Target
 from torch_tiles.score.triton_source import Generated
+
+Tiles = TypeVar("Tiles")
 
 
 class Operand(NamedTuple):
@@ -71,10 +73,18 @@ class Plan:
     target: Target
     tf32: bool
     slots: int
+    # Tile sizes by the launch's kind: those that a search settled on, and those worth searching.
+    tuned: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    offered: dict[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     buffers: list[Buffer] = dataclasses.field(default_factory=list)
     launches: list[Launch] = dataclasses.field(default_factory=list)
     # (parts, total): after the launches, sum the parts along the axes where the total has size 1.
     totals: list[tuple[Operand, Operand]] = dataclasses.field(default_factory=list)
+
+    def choose(self, kind: str, candidates: Sequence[Tiles]) -> Tiles:
+        """The first, unless a search found a faster one."""
+        self.offered[kind], tuned = candidates, tuple(self.tuned.get(kind, ()))
+        return next((tiles for tiles in candidates if tiles == tuned), candidates[0])
 
     def buffer(
         self,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tiles.kernels.plan import Given, Launch, Operand
+from torch_tiles.revision import REVISION
 
 # A pointer's or a number's spelling in the kernel.
 Speller = Callable[[Any], str]
@@ -26,7 +27,8 @@ def spell(arg: Any, leaf: Speller) -> str:
 
 
 def _settings_name(launch: Launch) -> str:
-    return "settings_" + hashlib.sha256(repr(launch.settings).encode()).hexdigest()[:12]
+    """It holds our revision, since a kernel's own source only names the blocks that it calls."""
+    return "settings_" + hashlib.sha256(repr((launch.settings, REVISION)).encode()).hexdigest()[:12]
 
 
 def definitions(launch: Launch) -> str:

@@ -14,12 +14,7 @@ from torch_tiles.cpu.softmax import finish, weigh
 from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import define_composite
-from torch_tiles.ops.scored_attention import (
-    needs_exact_state,
-    needs_tile_states,
-    scored_attention,
-    tile_states,
-)
+from torch_tiles.ops.scored_attention import attend
 from torch_tiles.ops.softmax import SoftmaxState, check_state
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
@@ -209,24 +204,14 @@ def _decompose(
     program = _program(query.dtype, scale, softcap, is_causal, bool(window), *layouts, dropout_p)
     seed = variants.draw_seed(query.device) if dropout_p else None
     captures = [t for t in (mask, offsets, seed) if t is not None]
-    sizes, states = [offset, *window], None
-    training = torch.is_grad_enabled() and (key.requires_grad or value.requires_grad)
-    if needs_tile_states(program, query, key, value, training):
-        shape = [*query.shape[:3], key.shape[2]]
-        states = tile_states(
-            query.detach(), program.text, [t.detach() for t in captures], sizes, shape
-        )
-    if training or (torch.is_grad_enabled() and query.requires_grad):
-        exact_state = exact_state or needs_exact_state(program, query)
     if sinks is not None:
         sinks = sinks[:, None].expand(query.shape[:3])
     # Like SDPA, follow the query's layout: the caller will undo its transpose.
     token_major = (
         len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
     )
-    out, m, l = scored_attention(
-        query, key, value, program.text, captures, sizes, states, sinks, token_major, exact_state
-    )
+    sizes = [offset, *window]
+    out, m, l = attend(query, key, value, program, captures, sizes, sinks, token_major, exact_state)
     return checks.with_lead(out, lead), checks.with_lead(m, lead), checks.with_lead(l, lead)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_tiles.kernels.target import Target, target_of
+from torch_tiles.revision import REVISION
 
 _library = torch.library.Library("tiles", "DEF")
 _UNDER_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
@@ -95,14 +96,18 @@ def define(
 
 
 def define_composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """An op made of others. Dynamo sees one call, and everything after it sees the parts."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, function, "CompositeImplicitAutograd")
-    _library.impl(name, function, _UNDER_TORCH_FUNC)
+    """An op made of others. Dynamo sees one call, and everything after it sees the parts.
+
+    The call carries our revision, because any backend may cache the parts by Dynamo's graph.
+    """
+    salted = schema.replace(") ->", ', *, str revision="") ->')
+    name = _library.define(salted, tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CompositeImplicitAutograd", _UNDER_TORCH_FUNC):
+        _library.impl(name, lambda *args, revision="": function(*args), key)
     op = getattr(torch.ops.tiles, name).default
 
     def call(*args: Any) -> Any:
-        return op(*args) if torch.compiler.is_compiling() else function(*args)
+        return op(*args, revision=REVISION) if torch.compiler.is_compiling() else function(*args)
 
     return call
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,18 +12,20 @@ from torch import Tensor
 from torch_tiles.cpu import attention as cpu
 from torch_tiles.cpu import attention_backward as cpu_backward
 from torch_tiles.cpu import bands
-from torch_tiles.cpu.blocks import Site
+from torch_tiles.cpu.blocks import Result, Site
 from torch_tiles.kernels.plan import hint, known
 from torch_tiles.kernels.target import target_of
 from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, fold_into_batch
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import Box
+from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
 from torch_tiles.score.spans import key_span, query_span
 from torch_tiles.score.tile_states import TILE, state_of, states_shape
 
 LARGEST_HEAD = 256
+_SHORT = 4 * TILE  # up to here, a map costs a kernel more than it saves
 
 
 def suits_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> bool:
@@ -32,24 +34,42 @@ def suits_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> bool:
     return query.dtype in KERNEL_DTYPES and fits and all(n != 0 for n in sizes)
 
 
-def needs_tile_states(
-    program: Program, query: Tensor, key: Tensor, value: Tensor, training: bool
-) -> bool:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    program: Program,
+    captures: list[Tensor],
+    sizes: list[int],
+    sinks: Tensor | None,
+    token_major: bool,
+    exact_state: bool = False,
+    share_map: Callable[[Callable[[], Tensor]], Tensor] = lambda make: make(),
+) -> Result:
+    """`scored_attention`, after a tile map if it needs one. `share_map` may reuse one."""
+    learning = [t.requires_grad and torch.is_grad_enabled() for t in (key, value, query, *captures)]
+
+    def make_map() -> Tensor:
+        shape, detached = [*query.shape[:3], key.shape[2]], [t.detach() for t in captures]
+        return tile_states(query.detach(), program.text, detached, sizes, shape)
+
+    mapped = _needs_map(program.score, query, key, value, learns_keys=any(learning[:2]))
+    states = share_map(make_map) if mapped else None
+    exact_state = exact_state or any(learning)  # m + log(l) is too coarse for a backward
+    return scored_attention(
+        query, key, value, program.text, captures, sizes, states, sinks, token_major, exact_state
+    )
+
+
+def _needs_map(score: Expr, query: Tensor, key: Tensor, value: Tensor, learns_keys: bool) -> bool:
     """Whether skipping tiles takes a map, rather than index arithmetic alone."""
-    score = program.score
-    by_kernel = target_of(query.device) and suits_kernel(query, key, value)
-    few = 4 * TILE if by_kernel else TILE  # up to here, a map costs more than it saves
-    if not masking_of(score).hides or (known(query.shape[2] <= few) and known(key.shape[2] <= few)):
+    if not masking_of(score).hides:
         return False
-    if by_kernel:
-        return not key_span(score) or (training and not query_span(score))
-    return query.is_cpu and state_of(score).has_loads and query.numel() != 0 and key.numel() != 0
-
-
-def needs_exact_state(program: Program, query: Tensor) -> bool:
-    """For a backward. Where ATen's fused kernel may run, its m + log(l) would be too coarse."""
-    span = key_span(program.score)
-    return query.is_cpu and bool(span and not span.start)
+    if target_of(query.device) and suits_kernel(query, key, value):
+        short = known(query.shape[2] <= _SHORT) and known(key.shape[2] <= _SHORT)
+        return not short and (not key_span(score) or (learns_keys and not query_span(score)))
+    worth_cutting = query.numel() != 0 and not known(bands.is_little(query.shape, key.shape[2]))
+    return query.is_cpu and state_of(score).has_loads and worth_cutting
 
 
 def _allocate_states(
@@ -77,7 +97,7 @@ tile_states = define(
 
 def _allocate(
     query: Tensor, key: Tensor, value: Tensor, program: str, captures: Any, sizes: Any, *rest: Any
-) -> cpu.Result:
+) -> Result:
     parse(program).check_inputs(captures, sizes, query.dtype)
     batch, heads, height, _ = query.shape
     width, token_major = value.shape[3], rest[2]
@@ -90,7 +110,7 @@ def _allocate(
     return out, m, torch.empty_like(m)
 
 
-def _portable(*args: Any) -> cpu.Result:
+def _portable(*args: Any) -> Result:
     query, key, value, program, captures, sizes, states, sinks, _, exact_state = args
     results = _allocate(*args)
     site = Site(query, key, value, parse(program), captures, sizes, states)
@@ -98,7 +118,7 @@ def _portable(*args: Any) -> cpu.Result:
     return results
 
 
-def _save(ctx: Any, args: Any, results: cpu.Result) -> list[Tensor | None]:
+def _save(ctx: Any, args: Any, results: Result) -> list[Tensor | None]:
     query, key, value, ctx.program, captures, ctx.sizes, states, sinks, *_ = args
     ctx.mark_non_differentiable(results[1])  # m is a shift; l carries the gradient of the lse
     ctx.set_materialize_grads(False)

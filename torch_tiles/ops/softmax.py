@@ -83,8 +83,7 @@ def softmax_finish(acc: Tensor, state: SoftmaxState) -> Tensor:
     """`acc / l`, in `acc`'s dtype. A fully masked row stays zero."""
     checks.tensors(1, acc=acc)
     check_state("state", state, acc, checks.FLOATS[2:])
-    rows = math.prod(acc.shape[:-1])
-    return divide_rows(acc.reshape(rows, acc.shape[-1]), state[1].reshape(rows)).view(acc.shape)
+    return _softmax_finish(acc, state[1])
 
 
 def _check(
@@ -153,6 +152,14 @@ def _decompose_tile(
     return probs.view(scores.shape), *(t.view(scores.shape[:-1]) for t in rows)
 
 
+def _decompose_finish(acc: Tensor, l: Tensor) -> Tensor:
+    rows = math.prod(acc.shape[:-1])
+    return divide_rows(acc.reshape(rows, acc.shape[-1]), l.reshape(rows)).view(acc.shape)
+
+
+_softmax_finish = define_composite(
+    "softmax_finish(Tensor acc, Tensor l) -> Tensor", _decompose_finish
+)
 _softmax = define_composite(
     "softmax(Tensor scores, float scale, Tensor? mask, bool causal, ScalarType? out_dtype)"
     " -> Tensor",

@@ -14,6 +14,9 @@ from torch_tiles.score.expr import Expr
 _HIDING = 9e8  # 1e9, with room for rounding to bfloat16
 _HALF_MAX = torch.finfo(torch.float16).max
 _WEAKEST = -6e4  # a fill must still be this low after any scaling
+_LIFTING = 1e8  # an addend this large may cancel a fill
+_OUT_OF_REACH = -1e20  # but not one this low
+_LEAST_SCALE = 2**-10  # a tensor that scales a fill must be this large for it to hide still
 
 
 class Masking(NamedTuple):
@@ -23,6 +26,8 @@ class Masking(NamedTuple):
     # A row whose maximum is at most this is dead: finite fills share its weight, so no key may
     # be skipped. It is -inf when all the fills are.
     dead_below: float
+    # A fill that stands in place of the score always hides it, so it may as well be added.
+    absorbs: bool = True
 
     @property
     def hides(self) -> bool:
@@ -35,6 +40,7 @@ def _joined(inner: Expr, *parts: Masking) -> Masking:
         functools.reduce(Expr.__and__, (part.unmasked for part in parts), E.TRUE),
         inner,
         max((part.dead_below for part in parts), default=-math.inf),
+        all(part.absorbs for part in parts),
     )
 
 
@@ -64,15 +70,23 @@ def _peel(e: Expr, gain: float) -> Masking:
             if (level := _fill_level(fill, gain)) is not None:
                 rest = _peel(kept, gain)
                 return _joined(rest.inner, Masking(visible, visible, kept, level / 2), rest)
+            is_scalar = fill.reads == {"load"} and "score" in kept.reads
+            if is_scalar and (level := _loaded_level(fill, gain)) is not None:
+                shown, rest = visible | ~(fill * gain <= level), _peel(kept, gain)
+                return _joined(rest.inner, Masking(shown, visible, kept, level / 2, False), rest)
     if e.op in ("add", "sub"):
-        left, right = _peel(e.args[0], gain), _peel(last, gain if e.op == "add" else -gain)
+        addends = (e.args[0], gain), (last, gain if e.op == "add" else -gain)
+        left, right = (_unless_lifted(_peel(*a), *b) for a, b in (addends, addends[::-1]))
         return _joined(E.apply(e.op, left.inner, right.inner), left, right)
-    if _may_hold_fills(e):
-        half = any(x.dtype == torch.float16 for x in E.walk(e))
-        level = -min(_HALF_MAX if half else _HIDING, _HIDING * abs(gain))
-        if level <= _WEAKEST:
-            visible = ~(e * gain <= level)
-            return Masking(visible, E.apply("eq", e, 0.0), E.const(0.0, e.dtype), level / 2)
+    if _may_hold_fills(e) and (level := _loaded_level(e, gain)) is not None:
+        return Masking(
+            ~(e * gain <= level), E.apply("eq", e, 0.0), E.const(0.0, e.dtype), level / 2
+        )
+    if e.op == "mul" and last.has_loads and last.reads.isdisjoint({"score", "q", "k"}):
+        rest = _peel(e.args[0], gain * _LEAST_SCALE)
+        if rest.hides:
+            visible = rest.visible | ~(last >= _LEAST_SCALE)
+            return rest._replace(visible=visible, inner=rest.inner * last)
     if e.op == "mul" and last.is_const and 0 < abs(last.value) < math.inf:
         rest = _peel(e.args[0], gain * last.value)
         base, factor = split_factor(rest.inner)
@@ -90,6 +104,33 @@ def _peel(e: Expr, gain: float) -> Masking:
         inner = E.apply("maximum", rest.inner, last) if rest.inner.has_loads else rest.inner
         return rest._replace(inner=inner, dead_below=max(rest.dead_below, level / 2))
     return _joined(e)
+
+
+def _loaded_level(e: Expr, gain: float) -> float | None:
+    """What a tensor must add to the logit to count as a fill, if it can."""
+    half = any(x.dtype == torch.float16 for x in E.walk(e))
+    level = -min(_HALF_MAX if half else _HIDING, _HIDING * abs(gain))
+    return level if level <= _WEAKEST else None
+
+
+def _unless_lifted(masking: Masking, addend: Expr, gain: float) -> Masking:
+    """Another mask that is added may cancel a finite fill."""
+    if not masking.hides or masking.dead_below < _OUT_OF_REACH:
+        return masking
+    lifted = _lifts(addend, gain)
+    if lifted is E.FALSE:
+        return masking
+    return masking._replace(visible=masking.visible | lifted, absorbs=False)
+
+
+def _lifts(e: Expr, gain: float) -> Expr:
+    if e.is_const or _may_hold_fills(e):
+        return e * gain >= _LIFTING
+    if e.op == "where" and "score" not in e.args[0].reads:
+        return E.where(e.args[0], *(_lifts(arm, gain) for arm in e.args[1:]))
+    if e.op in ("add", "sub"):
+        return _lifts(e.args[0], gain) | _lifts(e.args[1], gain if e.op == "add" else -gain)
+    return _lifts(e.args[0], gain) if e.op == "narrow" else E.FALSE
 
 
 def _may_hold_fills(e: Expr) -> bool:
@@ -127,8 +168,8 @@ def slope(e: Expr) -> float | None:
 @functools.lru_cache(1024)
 def as_scale_and_bias(score: Expr) -> tuple[float, Expr, Expr] | None:
     """The score of live rows as scale * product + bias: (scale, bias in full tiles, in others)."""
-    inner, zero = masking_of(score).inner, {E.score(score.dtype): E.const(0.0, score.dtype)}
-    scale = slope(inner)
-    if scale is None or not 0 < scale < math.inf:
+    masking, zero = masking_of(score), {E.score(score.dtype): E.const(0.0, score.dtype)}
+    scale, only_adds = slope(masking.inner), slope(score) is not None
+    if scale is None or not 0 < scale < math.inf or not (only_adds or masking.absorbs):
         return None
-    return scale, E.substitute(inner, zero), E.substitute(score, zero)
+    return scale, E.substitute(masking.inner, zero), E.substitute(score, zero)

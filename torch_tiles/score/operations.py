@@ -75,7 +75,9 @@ OPERATIONS: dict[str, Operation] = {
                      abs),
     "exp": _unary("exp", "libdevice.exp({0})", lambda f, g, y, x: g * y),
     "exp2": _unary("exp2", "libdevice.exp2({0})", lambda f, g, y, x: g * y * math.log(2)),
-    "log": _unary("log", "libdevice.log({0})", lambda f, g, y, x: g / x),
+    "expm1": _unary("expm1", "libdevice.expm1({0})", lambda f, g, y, x: g * (y + 1.0)),
+    "log": _unary("log", "libdevice.log({0})", lambda f, g, y, x: g / x)
+    ._replace(fold=lambda x: math.log(x) if x > 0 else -math.inf if x == 0 else math.nan),
     "log2": _unary("log2", "libdevice.log2({0})", lambda f, g, y, x: g / (x * math.log(2))),
     "log1p": _unary("log1p", "libdevice.log1p({0})", lambda f, g, y, x: g / (x + 1.0)),
     "sqrt": _unary("sqrt", "libdevice.sqrt({0})", lambda f, g, y, x: g * 0.5 / y)
@@ -88,6 +90,12 @@ OPERATIONS: dict[str, Operation] = {
                   lambda f, g, y, x: g * f("exp", -x * x) * (2 / math.sqrt(math.pi))),
     "sin": _unary("sin", "libdevice.sin({0})", lambda f, g, y, x: g * f("cos", x)),
     "cos": _unary("cos", "libdevice.cos({0})", lambda f, g, y, x: -g * f("sin", x)),
+    "atan": _unary("atan", "libdevice.atan({0})", lambda f, g, y, x: g / (x * x + 1.0)),
+    "sinh": _unary("sinh", "libdevice.sinh({0})", lambda f, g, y, x: g * f("cosh", x)),
+    "cosh": _unary("cosh", "libdevice.cosh({0})", lambda f, g, y, x: g * f("sinh", x)),
+    "asinh": _unary("asinh", "libdevice.asinh({0})",
+                    lambda f, g, y, x: g * f("rsqrt", x * x + 1.0)),
+    "round": _unary("round", "libdevice.rint({0})"),
     "floor": _unary("floor", "tl.floor({0})"),
     "ceil": _unary("ceil", "tl.ceil({0})"),
     "lt": _comparison("lt", "<"),

@@ -12,6 +12,8 @@ from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 
+_VAST = 2**60  # past any position, with room left for a few sums
+
 
 class Span(NamedTuple):
     """The positions from `start` to just before `stop`. None is no limit."""
@@ -64,7 +66,7 @@ def _solve(p: Expr, axis: Expr) -> Span:
         a, b = p.args
         if p.op == "eq":
             return _solve((a <= b) & (b <= a), axis)
-        return _not_positive(a - b + int(p.op == "lt"), axis)
+        return _less(a, b, p.op == "lt", axis)
     raise _Unsolvable
 
 
@@ -108,25 +110,45 @@ def linear_terms(e: Expr) -> tuple[dict[Expr, int], int]:
     return terms, int(coefficients.get(sympy.S.One, 0))
 
 
-def _not_positive(e: Expr, axis: Expr) -> Span:
-    """Where e <= 0."""
-    terms, constant = linear_terms(e)
+def _less(a: Expr, b: Expr, strictly: bool, axis: Expr) -> Span:
+    """Where a <= b, or a < b."""
+    terms, constant = linear_terms(a - b)
     moving = [term for term in terms if axis.op in term.reads]
     if len(moving) != 1:
         raise _Unsolvable
     (term,) = moving
     coefficient = terms.pop(term)
     sign = -1 if coefficient > 0 else 1
-    rest = sum((x * (sign * c) for x, c in terms.items()), E.const(sign * constant))
+    rest = _total(terms, constant + strictly, sign)
+    if a.bound + b.bound >= _VAST:  # as with `sys.maxsize` for no limit
+        rest = _saturated(rest, *(_coarse(side, axis) for side in (a, b)[::sign]))
     if coefficient > 0:
         return _at_most(term, rest // coefficient, axis)
     return _at_least(term, (rest - (coefficient + 1)) // -coefficient, axis)
 
 
-def _divisor(term: Expr) -> int:
-    if term.op == "floordiv" and term.args[1].is_const and term.args[1].value > 0:
-        return term.args[1].value
-    raise _Unsolvable
+def _total(terms: dict[Expr, int], constant: int, sign: int = 1) -> Expr:
+    return sum((x * (sign * c) for x, c in terms.items()), E.const(sign * constant))
+
+
+def _coarse(side: Expr, axis: Expr) -> Expr:
+    """A quarter of what does not move along the axis. Two of these subtract without overflow."""
+    terms, constant = linear_terms(side)
+    return _total({x: c for x, c in terms.items() if axis.op not in x.reads}, constant) // 4
+
+
+def _saturated(difference: Expr, a: Expr, b: Expr) -> Expr:
+    return E.where(a - b > _VAST // 4, _VAST, E.where(b - a > _VAST // 4, -_VAST, difference))
+
+
+def _undivided(term: Expr, limit: Expr) -> Expr:
+    """The least numerator at which `term`, a quotient, reaches `limit`."""
+    if term.op != "floordiv" or not term.args[1].is_const or not 0 < term.args[1].value < _VAST:
+        raise _Unsolvable
+    most = _VAST // term.args[1].value
+    if limit.bound > most:
+        limit = E.apply("minimum", E.apply("maximum", limit, -most), most)
+    return limit * term.args[1].value
 
 
 def _at_most(term: Expr, limit: Expr, axis: Expr) -> Span:
@@ -134,15 +156,15 @@ def _at_most(term: Expr, limit: Expr, axis: Expr) -> Span:
         return Span(stop=limit + 1)
     if term.op == "abs":
         return _solve((term.args[0] <= limit) & (-limit <= term.args[0]), axis)
-    divisor = _divisor(term)
-    return _solve(term.args[0] < (limit + 1) * divisor, axis)
+    bound = _undivided(term, limit + 1)
+    return _solve(term.args[0] < bound, axis)
 
 
 def _at_least(term: Expr, limit: Expr, axis: Expr) -> Span:
     if term is axis:
         return Span(start=limit)
-    divisor = _divisor(term)
-    return _solve(term.args[0] >= limit * divisor, axis)
+    bound = _undivided(term, limit)
+    return _solve(term.args[0] >= bound, axis)
 
 
 @functools.lru_cache(4096)

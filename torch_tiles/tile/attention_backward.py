@@ -68,7 +68,7 @@ def _sum_over_keys(
     TILES: tl.constexpr,
 ) -> tl.tensor:
     LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
-    queries, d_out, terms, matrices, rows, band, entries, tables, factor, given = context
+    queries, d_out, terms, matrices, rows, band, slot, entries, tables, factor, given = context
     upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
     for step in range(walk.start, walk.stop):
         tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
@@ -85,33 +85,59 @@ def _sum_over_keys(
         acc = tl.dot(d_products.to(keys.dtype), keys, acc, input_precision=S.precision)
         for i in tl.static_range(len(tables)):
             leave_tile_sums(
-                gradients[1 + i], tables[i], at, band, tile, given, tl.constexpr(S.tables[i])
-            )
+                gradients[1 + i], tables[i], at, band, slot, tile, given,
+                tl.constexpr(S.tables[i]), S.slots > 0,
+            )  # fmt: skip
     return acc
 
 
 @triton.jit
 def query_gradient(
-    query: View,
-    key: View,
-    value: View,
-    out: View,
-    d_out: View,
-    row_state: tl.tuple,
-    row_terms: View,
-    dead_bands: View,
-    tables: tl.tuple,
-    lists: tl.tuple,
-    factor: tl.tensor,
-    dead_below: tl.tensor,
+    operands: tl.tuple, given: Given, program: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    """A program for each band."""
+    batch, heads, height = operands[0].sizes[:3]
+    bands = (height + S.queries - 1) // S.queries
+    matrix, slot = place(tl.program_id(0), batch * heads, bands)
+    return _band_gradient(operands, matrix, bands - 1 - slot, slot, given, program, S)
+
+
+@triton.jit
+def query_gradient_in_slots(
+    operands: tl.tuple, d_query: View, given: Given, program: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    """Each program takes several bands, so that the tables' sums stay linear in the length.
+
+    Writes `d_query`, and returns nothing that is wanted.
+    """
+    batch, heads, height = operands[0].sizes[:3]
+    bands = tl.cast((height + S.queries - 1) // S.queries, tl.int32)
+    matrix, slot = place(tl.program_id(0), batch * heads, S.slots)
+    for step in range(slot, bands, S.slots):
+        acc, index, wanted = _band_gradient(
+            operands, matrix, bands - 1 - step, slot, given, program, S
+        )
+        views.write(d_query, index, acc, wanted)
+        tl.debug_barrier()  # the next band adds to this one's sums
+    nothing = tl.zeros([1, 1], tl.int32)
+    return nothing, (nothing,), nothing != 0
+
+
+@triton.jit
+def _band_gradient(
+    operands: tl.tuple,
+    matrix: tl.tensor,
+    band: tl.tensor,
+    slot: tl.tensor,
     given: Given,
     program: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tuple:
     """`row_state` is (m, l) and any gradient of l. Writes `row_terms`, `dead_bands`, `tables`."""
-    heads, bands = query.sizes[1], (query.sizes[2] + S.queries - 1) // S.queries
-    matrix, band = place(tl.program_id(0), query.sizes[0] * heads, bands)
-    b, h, band = matrix // heads, matrix % heads, bands - 1 - band
+    query, key, value, out, d_out, row_state = operands[:6]
+    row_terms, dead_bands, tables, lists, factor, dead_below = operands[6:]
+    heads = query.sizes[1]
+    b, h = matrix // heads, matrix % heads
     q = band * S.queries + tl.arange(0, S.queries)
     real, rows = q < query.sizes[2], At(b, h, q[:, None], 0)
     columns = tl.arange(0, S.key_width)[None, :]
@@ -125,7 +151,7 @@ def query_gradient(
         delta -= views.read(row_state[2], (b, h, rows.q)) * l
     counted = real[:, None] if S.nan_rows else l != 0
     terms = _only(Terms(m, 1.0 / l, m * LOG2E + tl.log2(l), delta), counted)
-    dead = counted & (m <= dead_below) & S.revisit
+    dead = counted & ((m <= dead_below) | (l != l)) & S.revisit  # a NaN reaches hidden keys too
     for i in tl.static_range(4):
         views.write(row_terms, (b, h, i, rows.q), _only(terms, ~dead)[i], True)
         views.write(row_terms, (b, h, 4 + i, rows.q), _only(terms, dead)[i], True)
@@ -135,7 +161,7 @@ def query_gradient(
     )
     queries = views.read(query, (b, h, rows.q, columns))
     matrices = open_pair(key, value, b, h // (heads // key.sizes[1]), S.keys, S)
-    context = (queries, upstream, terms, matrices, rows, band, entries, tables, factor, given)
+    context = (queries, upstream, terms, matrices, rows, band, slot, entries, tables, factor, given)
     acc = tl.zeros([S.queries, S.key_width], tl.float32)
     if S.revisit:  # a band with a dead row visits every tile instead
         any_dead = tl.max(dead.to(tl.int32))

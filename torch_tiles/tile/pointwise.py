@@ -45,7 +45,7 @@ def over_tile(x: tl.tensor, inside: tl.tensor, LARGEST: tl.constexpr) -> tl.tens
         found = tl.where(inside, x == LARGEST, False).to(tl.int32)
         extreme = (tl.max(tl.max(found, 2, keep_dims=True), 1, keep_dims=True) != 0) == LARGEST
     else:
-        SIGN: tl.constexpr = 1 if LARGEST else -1
-        found = tl.where(inside, x * SIGN, -(2 ** (x.dtype.primitive_bitwidth - 2)))
-        extreme = tl.max(tl.max(found, 2, keep_dims=True), 1, keep_dims=True) * SIGN
+        FLIP: tl.constexpr = 0 if LARGEST else -1  # reverses the order, and can't overflow
+        found = tl.where(inside, x ^ FLIP, -(2 ** (x.dtype.primitive_bitwidth - 1)))
+        extreme = tl.max(tl.max(found, 2, keep_dims=True), 1, keep_dims=True) ^ FLIP
     return extreme

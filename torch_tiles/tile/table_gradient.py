@@ -1,10 +1,18 @@
-"""Gradients of captured tables. Each tile stores its own sums, which are added up afterwards."""
+"""Gradients of captured tables. Each program keeps its own sums, which are added up afterwards."""
 
 import triton
 import triton.language as tl
 
-from torch_tiles.tile import views
+from torch_tiles.tile import relay, views
 from torch_tiles.tile.views import At, Given, View
+
+
+@triton.jit
+def _leave(sums: View, index: tl.tuple, value: tl.tensor, ADD: tl.constexpr) -> None:
+    pointers, inside = views.locate(sums, index)
+    if ADD:
+        value += relay.read_carry(pointers, inside)
+    tl.store(pointers, value, inside)
 
 
 @triton.jit
@@ -13,18 +21,24 @@ def leave_tile_sums(
     sums: View,
     at: At,
     band: tl.tensor,
+    slot: tl.tensor,
     tile: tl.tensor,
     given: Given,
     ALONG: tl.constexpr,
+    SHARED: tl.constexpr,
 ) -> None:
-    """ALONG is what the table varies along: "qk", "q", "k", "lag" or ""."""
+    """ALONG is what the table varies along: "qk", "q", "k", "lag" or "".
+
+    If SHARED, earlier bands of this program have used its `slot` of the sums.
+    """
     gradient = tl.where((at.q < given.lengths[0]) & (at.k < given.lengths[1]), gradient, 0.0)
     if ALONG == "qk":
-        views.write(sums, at, gradient, True)
+        _leave(sums, at, gradient, False)
     elif ALONG == "q":
-        views.write(sums, (at.b, at.h, at.q, tile), tl.sum(gradient, 1, keep_dims=True), True)
+        _leave(sums, (at.b, at.h, at.q, 0), tl.sum(gradient, 1, keep_dims=True), True)
+        tl.debug_barrier()  # the next tile reads this
     elif ALONG == "k":
-        views.write(sums, (at.b, at.h, band, at.k), tl.sum(gradient, 0, keep_dims=True), True)
+        _leave(sums, (at.b, at.h, slot, at.k), tl.sum(gradient, 0, keep_dims=True), SHARED)
     elif ALONG == "lag":
         # Rotate each row by its number, so that diagonals become columns, wrapped in laps.
         ROWS: tl.constexpr = gradient.shape[0]
@@ -35,6 +49,6 @@ def leave_tile_sums(
         for lap in tl.static_range(LAPS):
             total = tl.sum(tl.where(reach // KEYS == lap, rotated, 0.0), 0, keep_dims=True)
             lag = at.k - lap * KEYS - band * ROWS + given.lengths[0] - 1
-            views.write(sums, (at.b, at.h, band * LAPS + lap, lag), total, True)
+            _leave(sums, (at.b, at.h, slot * LAPS + lap, lag), total, SHARED)
     else:
-        views.write(sums, (at.b, at.h, band, tile), tl.sum(gradient), True)
+        _leave(sums, (at.b, at.h, slot, tile), tl.sum(gradient), SHARED)

@@ -1,0 +1,146 @@
+"""The way back from a softmax to the product that makes its scores."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from inductor_ext.match import axes, pointwise
+from inductor_ext.match.axes import Layout
+from inductor_ext.match.indexing import Follower
+from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
+from inductor_ext.match.softmax import Softmax
+from inductor_ext.match.state import name_of
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+
+_PRODUCTS = ("bmm", "mm", "baddbmm")
+_LONGEST_CHAIN = 100
+
+
+class Head(NamedTuple):
+    """From the first product to the softmax."""
+
+    product: Step
+    chain: list[Step]
+    layouts: dict[Value, Layout]
+    side: int  # which factor the keys are
+
+
+def find_head(reader: Reader, softmax: Softmax, training: bool) -> Head:
+    """Of several products, the first that can be the query-key one; the others are captured."""
+    steps = _upstream(reader, softmax, training)
+    products = [step for step in steps if step.name in _PRODUCTS]
+    objection = Declined(
+        "the scores don't come from a matrix product through pointwise ops and views alone"
+    )
+    for i, product in enumerate(
+        sorted(products, key=lambda step: (step.name == "mm", reader.writes.position[step.node]))
+    ):
+        try:
+            head = _lay_out(reader, product, steps, softmax)
+            inside = {product, *head.chain, *softmax.steps, softmax.lse}
+            held = [*head.layouts, *(x for step in softmax.steps for x in step.outputs)]
+            for value in held:
+                for use in reader.uses(value):
+                    if use not in inside and not _carries_probs(value, softmax):
+                        raise Declined(f"the scores {describe_use(use)} as well")
+            return head
+        except Declined as declined:
+            objection = objection if i else declined
+    raise objection
+
+
+def score_of(head: Head, follower: Follower, softmax: Softmax, product: Expr) -> Expr:
+    step, layout = head.product, head.layouts[head.product.output]
+    if step.name == "baddbmm":
+        alpha, beta = (
+            E.cast(follower.captures.number(step.args[name]), product.dtype)
+            for name in ("alpha", "beta")
+        )
+        product = product * alpha
+        if not (beta.is_const and beta.value == 0):
+            added = E.cast(follower.operand(step.first, layout, step.node), product.dtype)
+            product = E.narrow(product + added * beta, step.output.dtype)
+    found = {step.output: product}
+    for step in head.chain:
+
+        def operand(x: Any, step: Step = step) -> Expr:
+            known = found.get(x) if isinstance(x, Value) else None
+            return known or follower.operand(x, head.layouts[step.output], step.node)
+
+        found[step.output] = (
+            found[step.first] if axes.is_view(step) else pointwise.translate(step, operand)
+        )
+    return found[softmax.logits]
+
+
+def _upstream(reader: Reader, softmax: Softmax, training: bool) -> list[Step]:
+    """The views, pointwise steps and products that lead to the logits, in their order."""
+    found: dict[Step, None] = {}
+
+    def visit(value: Value, by: Node, depth: int) -> None:
+        step = reader.source(value, by)
+        if (
+            step is None
+            or step in found
+            or depth > _LONGEST_CHAIN
+            or (training and value.cuts_gradient)
+        ):
+            return
+        if axes.is_view(step) or pointwise.is_pointwise(step):
+            for operand in step.inputs:
+                visit(operand, step.node, depth + 1)
+        elif step.name not in _PRODUCTS:
+            return
+        found[step] = None
+
+    visit(softmax.logits, softmax.reader, 0)
+    return list(found)
+
+
+def _lay_out(reader: Reader, product: Step, steps: list[Step], softmax: Softmax) -> Head:
+    layouts = {product.output: [axes.fresh(n) for n in product.output.shape]}
+    chain = []
+    for step in steps:
+        scored = [x for x in step.inputs if x in layouts]
+        if not scored:
+            continue
+        if any(reader.source(x, step.node) is None for x in scored):
+            raise Declined("the scores are written in place through another view")
+        if axes.is_view(step):
+            layout = axes.forward(step, layouts[scored[0]])
+        else:
+            layout = _merge([layouts[x] for x in scored], step.output.shape)
+        if layout is None:
+            raise Declined(f"`{name_of(step.node)}` mixes the axes of the scores")
+        layouts[step.output] = layout
+        chain.append(step)
+    if softmax.logits not in layouts:
+        raise Declined("the scores are written in place through another view")
+    keys = axes.leaves(layouts[softmax.logits][softmax.dim])
+    for side in (1, 0):
+        if keys == axes.leaves(layouts[product.output][side - 2]):
+            return Head(product, chain, layouts, side)
+    raise Declined("the softmax is not along the keys of a product")
+
+
+def _merge(layouts: list[Layout], shape: tuple[int, ...]) -> Layout | None:
+    """Of a pointwise op's result, if all its operands that hold scores hold them in one order."""
+    padded = [[()] * (len(shape) - len(layout)) + layout for layout in layouts]
+    options = [{axes.leaves(dim) for dim in dims if dim} for dims in zip(*padded)]
+    merged = [next(iter(option), ()) for option in options]
+    distinct = axes.leaves(*merged)
+    if any(len(option) > 1 for option in options) or len(set(distinct)) < len(distinct):
+        return None
+    return axes.broadcast_to(merged, shape)
+
+
+def _carries_probs(value: Value, softmax: Softmax) -> bool:
+    while value is not softmax.probs and value is not softmax.total:
+        step = value.made_by
+        if step is None or not (axes.is_copy(step) or step.name == "_to_copy"):
+            return False
+        value = step.first
+    return True

@@ -1,0 +1,71 @@
+"""The forward on ATen's fused kernel, where one call beats our several: with little to skip, or
+little to do. It gives m + log(l) alone, which is returned as m, beside an l of 1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_tiles.cpu.bands import Band
+from torch_tiles.cpu.blocks import Result, Site, is_zero
+from torch_tiles.score.evaluate import evaluate
+from torch_tiles.score.masking import masking_of
+from torch_tiles.score.spans import key_span
+
+_SHORT_CAUSAL = 1536  # up to here, its coarse skipping costs less than our bookkeeping
+_FEW_ROWS = 32
+_kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def takes(site: Site) -> bool:
+    """It adds a bias at most, and assumes dense rows that don't overlap."""
+    size, parts = site.query.shape[3], site.parts
+    dense = all(x.shape[3] == size <= x.stride(2) and x.stride(3) == 1 for x in site[:3])
+    return bool(parts and not parts.body and not site.program.weight and dense and size > 0)
+
+
+def attend_causal(site: Site, results: Result) -> bool:
+    """Whether this is short and plainly causal attention, which is then done."""
+    span, parts = key_span(site.program.score), site.parts
+    assert parts
+    if not span or span.start or not span.stop or not is_zero(parts.full_bias):
+        return False
+    if not _FEW_ROWS <= site.query.shape[2] <= _SHORT_CAUSAL or site.is_little:
+        return False
+    if not (evaluate(span.stop, site.box) == site.box.positions(2) + 1).all():
+        return False
+    _store(results, _kernel(*site[:3], 0.0, True, scale=parts.scale))
+    return True
+
+
+def attend_band(site: Site, band: Band, results: Result) -> bool:
+    """Whether the band suits the kernel. If so, it is done."""
+    parts, runs, index = site.parts, band.runs(), band.box.slices[:3]
+    assert parts
+    bias = parts.full_bias if all(piece.full for piece in band.pieces) else parts.partial_bias
+    few_rows = index[2].stop - index[2].start < _FEW_ROWS
+    plain = is_zero(bias) and not masking_of(site.program.score).hides
+    if len(runs) != 1 or not (few_rows or plain or site.is_little):
+        return False
+    query, mask = site.query[index], None
+    key, value = (x[index[0], :, runs[0]] for x in site[1:3])
+    if not is_zero(bias):
+        # The kernel would hide a dead row from us.
+        mask = evaluate(bias, band.box.along(3, runs[0])).clamp(min=torch.finfo(site.dtype).min)
+    if few_rows and site.group > 1:  # so that each group of heads reads its keys once
+        if mask is not None and mask.shape[1:3] != (1, 1):
+            heads = query.shape[1] if mask.shape[1] > 1 else site.group
+            mask = mask.expand(-1, heads, query.shape[2], -1)
+            mask = mask.reshape(len(mask), heads // site.group, -1, mask.shape[3])
+        query = query.reshape(*key.shape[:2], -1, key.shape[3])
+    found = _kernel(query, key, value, attn_mask=mask, scale=parts.scale)
+    _store([result[index] for result in results], found)
+    return True
+
+
+def _store(results: Sequence[Tensor], found: tuple[Tensor, Tensor]) -> None:
+    for result, part in zip(results, found):
+        result.copy_(part.reshape(result.shape))
+    results[2].fill_(1.0)
