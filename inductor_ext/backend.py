@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
 from inductor_ext import compat, lowering  # noqa: F401
@@ -25,7 +25,8 @@ def compile_and_report(
     ours, inductor = split_options(options)
     patches = with_our_passes(compat.inductor_patches(mode, inductor))
     sites = rewrite_graph(graph, ours)
-    return compile_fx(graph, example_inputs, config_patches=patches), sites
+    inner = compat.quick_stride_analysis()(compile_fx_inner)  # the backward compiles later
+    return compile_fx(graph, example_inputs, inner, patches), sites
 
 
 def compile_graph(

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
 
 SUPPORTED = ((2, 11), (2, 16))
+_LONGEST_SIMPLIFIED = 60  # nodes of an expression
 
 
 def warn_if_unsupported() -> None:
@@ -33,6 +38,27 @@ def listed_passes(setting: Any) -> tuple[Any, ...]:
     if isinstance(setting, list | tuple):
         return tuple(setting)
     return () if setting is None else (setting,)
+
+
+@contextlib.contextmanager
+def quick_stride_analysis() -> Iterator[None]:
+    """Inductor's CPU backend runs `sympy.simplify` on each index to find its stride. On windowed
+    models with dynamic shapes that takes over half an hour, so long indices are only expanded.
+    A stride that this leaves unknown costs a vectorised load, and nothing else."""
+    from torch._inductor.codegen import cpp
+
+    home: Any = sys.modules[cpp.stride_at_vec_range.__module__]
+    thorough = home.stride_at
+
+    def stride_at(index: sympy.Expr, var: sympy.Symbol) -> sympy.Expr:
+        if sum(1 for _ in sympy.preorder_traversal(index)) <= _LONGEST_SIMPLIFIED:
+            return thorough(index, var)
+        return (
+            sympy.expand(index.xreplace({var: var + 1}) - index) if index.has(var) else sympy.S.Zero
+        )
+
+    with mock.patch.object(home, "stride_at", stride_at):
+        yield
 
 
 def kernels_in(wrapper: str) -> Iterator[tuple[str, Any]]:
