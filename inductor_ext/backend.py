@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
@@ -13,6 +14,12 @@ from inductor_ext.options import split_options
 from inductor_ext.passes import with_our_passes
 from inductor_ext.report import SiteReport
 from inductor_ext.rewrite.graph import rewrite_graph
+
+
+def _asked_for_dynamic(example_inputs: Sequence[Any]) -> bool:
+    """As opposed to sizes that Dynamo made dynamic on seeing them change."""
+    marked = any(getattr(x, "_dynamo_dynamic_indices", None) for x in example_inputs)
+    return marked or not torch._dynamo.config.assume_static_by_default
 
 
 def compile_and_report(
@@ -24,7 +31,7 @@ def compile_and_report(
     compat.warn_if_unsupported()
     ours, inductor = split_options(options)
     patches = with_our_passes(compat.inductor_patches(mode, inductor))
-    sites = rewrite_graph(graph, ours)
+    sites = rewrite_graph(graph, ours._replace(may_guard=not _asked_for_dynamic(example_inputs)))
     inner = compat.quick_stride_analysis()(compile_fx_inner)  # the backward compiles later
     return compile_fx(graph, example_inputs, inner, patches), sites
 

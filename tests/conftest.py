@@ -41,7 +41,7 @@ def fresh_state():
 @pytest.fixture(autouse=True)
 def bands_at_every_size(monkeypatch):
     """The CPU route would take most test inputs whole, and skip nothing."""
-    monkeypatch.setattr(bands, "LITTLE_WORK", 0)
+    monkeypatch.setattr(bands, "is_little", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

@@ -235,3 +235,15 @@ def test_many_batches_and_offsets_past_32_bits():
         wanted = observe(f, args)
         assert_same(observe(torch.compile(f, backend="tiles", options=OPTIONS), args), wanted)
         assert_same(observe(torch_tiles.attention, args), wanted)
+
+
+@pytest.mark.once
+@pytest.mark.skipif(DEVICE != "cpu", reason="the CPU route's choice")
+@pytest.mark.parametrize("dynamic, compiles", [(None, 3), (True, 1)])
+def test_small_dynamic_sizes_compile_apart_unless_one_graph_was_asked_for(dynamic, compiles):
+    torch._dynamo.utils.counters.clear()
+    compiled = torch.compile(causal, backend="tiles", dynamic=dynamic)
+    for length in (20, 30, 600, 40, 700):
+        args = qkv(length, length)
+        assert_same(compiled(*args), causal(*args))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == compiles

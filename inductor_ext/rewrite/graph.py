@@ -17,7 +17,7 @@ from inductor_ext.report import Fusion, SiteReport, source_of
 from inductor_ext.rewrite.attention import AttentionRewriter
 from inductor_ext.rewrite.division import floor_truncated_divisions
 from inductor_ext.rewrite.emitter import Emitter
-from inductor_ext.rewrite.matmul import find_products, rewrite_product
+from inductor_ext.rewrite.matmul import find_products, open_cpu_products, rewrite_product
 from inductor_ext.rewrite.multihead import inline_multihead_attention
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,8 @@ def rewrite_graph(
             "matmul", product.node, functools.partial(rewrite_product, product, emitter, options)
         )
     _remove_unused(graph, reader, list(emitter.replaced))
+    if options.kernels == "auto":
+        open_cpu_products(graph, emitter)
     module.recompile()
     for _, report in reports:
         log.debug("%s at %s: %s", report.kind, report.source, report.reason or report.kernel)

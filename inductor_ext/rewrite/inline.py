@@ -20,13 +20,10 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import as_scale_and_bias, slope, split_factor
 from torch_tiles.score.program import Program
 
-_SHORT = 384
 
-
-def suits_inline(site: Site, head_size: int, value_size: int) -> bool:
+def suits_inline(site: Site, head_size: int, value_size: int, may_guard: bool) -> bool:
     batch, heads, rows, keys = site.frame.shape
-    short = known(rows <= _SHORT) and known(keys <= _SHORT)
-    little = known(is_little((batch, heads, rows, head_size), keys))
+    little = is_little((batch, heads, rows, head_size), keys)
     expressible = (
         as_scale_and_bias(site.score) if site.from_sdpa else site.nan_rows and not site.sinks
     )
@@ -34,7 +31,7 @@ def suits_inline(site: Site, head_size: int, value_size: int) -> bool:
     nothing_to_add = (
         plain and (site.from_sdpa or not torch.is_grad_enabled()) and head_size == value_size
     )
-    return bool(expressible) and (short or little or nothing_to_add)
+    return bool(expressible) and (nothing_to_add or (bool if may_guard else known)(little))
 
 
 def attend_inline(site: Site, inputs: Inputs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -75,6 +75,19 @@ def find_products(graph: Graph, options: Options) -> Iterator[Product]:
                 yield product
 
 
+def open_cpu_products(graph: Graph, emitter: Emitter) -> None:
+    """With no kernel and no given splits, our op would only add Python's time to BLAS's."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.tiles.matmul.default):
+        tensors, out = [example(n) for n in node.all_input_nodes], example(node)
+        is_usual = all(is_plain(t) and t.dtype == out.dtype == torch.float32 for t in tensors)
+        if node.args[3] is None and is_usual and out.is_cpu and not target_of(out.device):
+            with emitter.before(node, out.requires_grad):
+                x, w, bias = torch.fx.map_arg(node.args[:3], emitter.tensor)
+                result = (x @ w if bias is None else x @ w + bias).contiguous()
+            emitter.replace(node, result)
+            graph.erase_node(node)
+
+
 def rewrite_product(product: Product, emitter: Emitter, options: Options) -> Fusion:
     eager = example(product.node)
     with emitter.before(product.node, eager.requires_grad):

@@ -78,7 +78,7 @@ def test_attention(data, lead, rows, keys, size, dtype, grad):
     args = [data.draw(views(shape, dtype, grad)) for shape in shapes]
     if kind := data.draw(pick([None, torch.bool, dtype])):
         args.append(data.draw(views(broadcasting(data, (*lead, rows, keys)), kind)))
-    with mock.patch.object(bands, "LITTLE_WORK", data.draw(pick([0, 1 << 30]))):
+    with mock.patch.object(bands, "is_little", return_value=data.draw(st.booleans())):
         check(partial(torch_tiles.attention, **options), partial(plain_attention, **options), args)
 
 

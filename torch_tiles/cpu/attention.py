@@ -20,7 +20,7 @@ def attention(site: Site, sinks: Tensor | None, exact_state: bool, results: Resu
         _leave_empty(results, (), 0.0)
     else:
         _attend(site, not exact_state and fused.takes(site), results)
-        if site.query.is_cpu and masking_of(site.program.score).hides:
+        if site.query.is_cpu:
             _mend_doubtful_rows(site, results)
     if sinks is not None:
         _add_sinks(sinks, site.program.nan_rows, results)

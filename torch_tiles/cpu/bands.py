@@ -16,7 +16,8 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.tile_states import FULL, PARTIAL, SKIPPED, TILE, state_of, states_shape
 
-LITTLE_WORK = 1 << 25  # multiply-adds: about a millisecond
+_SHORT = 384
+_LITTLE_WORK = 1 << 25  # multiply-adds: about a millisecond
 _STRIP_SCORES = 1 << 24
 
 
@@ -74,14 +75,17 @@ def _index_states(score: Expr, shape: tuple[int, ...], sizes: tuple[int, ...]) -
 def is_little(query_shape: Sequence[int], keys: int) -> bool:
     """Whether finding and walking the bands would take longer than the work that they skip."""
     batch, heads, rows, size = query_shape
-    return batch * heads * (rows + 8) * keys * size <= LITTLE_WORK  # few rows wait on memory
+    work = (
+        batch * heads * (rows + 8) * keys * size
+    )  # with few rows, reading the keys takes the time
+    return ((rows <= _SHORT) & (keys <= _SHORT)) | (work <= _LITTLE_WORK)
 
 
-def bands(score: Expr, box: Box, states: Tensor | None, whole: bool) -> list[Band]:
+def find(score: Expr, box: Box, states: Tensor | None, whole: bool) -> list[Band]:
     """Bands one or two tiles tall, and taller where their keys are the same."""
     batch, _heads, height, length = shape = tuple(part.stop for part in box.slices)
     hides = masking_of(score).hides
-    if whole or not hides or box.device.type != "cpu" or max(height, length) <= TILE:
+    if whole or not hides or box.device.type != "cpu":
         return [Band(box, [Piece(box.slices[3], not hides)])]
     if states is not None:
         table = states.numpy()

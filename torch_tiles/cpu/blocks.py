@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu.bands import Band, Piece, bands, is_little
+from torch_tiles.cpu import bands
+from torch_tiles.cpu.bands import Band, Piece
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.expr import Expr
@@ -70,11 +71,12 @@ class Site(NamedTuple):
     @property
     def box(self) -> Box:
         shape = (*self.query.shape[:3], self.key.shape[2])
-        return Box.whole(shape, self.captures, self.sizes, self.query.device)._replace(memo={})
+        box = Box.whole(shape, self.captures, self.sizes, self.query.device)
+        return box._replace(remembers=self.query.is_cpu)
 
     @property
     def is_little(self) -> bool:
-        return is_little(self.query.shape, self.key.shape[2])
+        return bands.is_little(self.query.shape, self.key.shape[2])
 
     @property
     def parts(self) -> Parts | None:
@@ -82,7 +84,7 @@ class Site(NamedTuple):
         return parts_of(self.program.score) if self.query.is_cpu else None
 
     def bands(self) -> list[Band]:
-        return bands(self.program.score, self.box, self.states, whole=self.is_little)
+        return bands.find(self.program.score, self.box, self.states, whole=self.is_little)
 
     def blocks_over_all_keys(self, box: Box) -> Iterator[Band]:
         return self.cut(Band(box, [Piece(slice(0, self.key.shape[2]), False)]))

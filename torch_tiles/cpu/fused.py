@@ -3,6 +3,7 @@ little to do. It gives m + log(l) alone, which is returned as m, beside an l of 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from torch_tiles.cpu.bands import Band
 from torch_tiles.cpu.blocks import Result, Site, is_zero
+from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import evaluate
+from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.spans import key_span
 
@@ -28,11 +31,10 @@ def takes(site: Site) -> bool:
 
 def attend_causal(site: Site, results: Result) -> bool:
     """Whether this is short and plainly causal attention, which is then done."""
-    span, parts = key_span(site.program.score), site.parts
-    assert parts
-    if not span or span.start or not span.stop or not is_zero(parts.full_bias):
-        return False
     if not _FEW_ROWS <= site.query.shape[2] <= _SHORT_CAUSAL or site.is_little:
+        return False
+    span, parts = key_span(site.program.score), site.parts
+    if not (parts and span and span.stop) or span.start or not is_zero(parts.full_bias):
         return False
     if not (evaluate(span.stop, site.box) == site.box.positions(2) + 1).all():
         return False
@@ -52,8 +54,7 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
     query, mask = site.query[index], None
     key, value = (x[index[0], :, runs[0]] for x in site[1:3])
     if not is_zero(bias):
-        # The kernel would hide a dead row from us.
-        mask = evaluate(bias, band.box.along(3, runs[0])).clamp(min=torch.finfo(site.dtype).min)
+        mask = evaluate(_made_finite(bias), band.box.along(3, runs[0]))
     if few_rows and site.group > 1:  # so that each group of heads reads its keys once
         if mask is not None and mask.shape[1:3] != (1, 1):
             heads = query.shape[1] if mask.shape[1] > 1 else site.group
@@ -63,6 +64,12 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
     found = _kernel(query, key, value, attn_mask=mask, scale=parts.scale)
     _store([result[index] for result in results], found)
     return True
+
+
+@functools.lru_cache(1024)
+def _made_finite(bias: Expr) -> Expr:
+    """The kernel would turn a row of -inf into zeros, and leave no sign of it."""
+    return E.apply("maximum", bias, torch.finfo(bias.dtype).min)
 
 
 def _store(results: Sequence[Tensor], found: tuple[Tensor, Tensor]) -> None:

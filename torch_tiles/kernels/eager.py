@@ -99,12 +99,20 @@ def run(planner: Callable[..., None], target: Target, *args: Any) -> None:
     operands = describe(args, tensors)
     device = tensors[0].device
     plan, kernels = prepare(planner, operands, len(tensors), target, tf32_allowed(), device)
-    if (recording := replay.recording.get()) is not None:
-        recording.append(
-            replay.Call(functools.partial(execute, plan, kernels), tensors[:], len(args[0]))
-        )
+    layouts = [(x.sizes, x.strides, x.dtype) for x in operands[0]]
+    replay.record(
+        functools.partial(_run_again, plan, kernels, layouts), tensors[len(layouts) :], args[0]
+    )
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         execute(plan, kernels, tensors)
+
+
+def _run_again(
+    plan: Plan, kernels: list[Kernel], layouts: list[Any], inputs: list[Tensor]
+) -> list[Tensor]:
+    outputs = [inputs[0].new_empty_strided(*layout, dtype=dtype) for *layout, dtype in layouts]
+    execute(plan, kernels, outputs + inputs)
+    return outputs
 
 
 def execute(plan: Plan, kernels: list[Kernel], tensors: list[Tensor]) -> None:

@@ -1,19 +1,21 @@
-"""A shortcut for eager calls of a kernel, where the host's work would outlast a small kernel.
+"""A shortcut for eager calls, where the host's work would outlast a small kernel.
 
-If all that a call did was to view its inputs, allocate and launch, then the next call with the
-same layouts and options allocates and launches at once, past the checks and the dispatcher.
+If all that a call did was to view its inputs and run our ops, then the next call with the same
+layouts and options runs those ops at once, past the checks and the dispatcher.
 """
 
 from __future__ import annotations
 
-import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tiles.kernels.target import target_of, tf32_allowed
 
@@ -23,15 +25,58 @@ _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Call(NamedTuple):
-    execute: Callable[[list[Tensor]], None]  # reads nothing of a tensor but its address
-    tensors: list[Tensor]  # the outputs first
-    outputs: int
+Run = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-recording: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar(
-    "recording", default=None
-)
+class _Call(NamedTuple):
+    run: Run
+    inputs: list[Tensor]
+    outputs: Sequence[Tensor]
+
+
+_recording: ContextVar[list[_Call] | None] = ContextVar("recording", default=None)
+
+
+def record(run: Run, inputs: list[Tensor], outputs: Sequence[Tensor]) -> None:
+    """`run` must make such outputs again, given any tensors at the addresses of such inputs."""
+    if (calls := _recording.get()) is not None:
+        calls.append(_Call(run, inputs, outputs))
+
+
+def record_function(function: Callable[..., Any], args: Sequence[Any], result: Any) -> None:
+    """`record` for a function of tensors, lists of tensors and constants."""
+    if _recording.get() is None:
+        return
+    inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    views = tree_map_only(Tensor, _View.of, args)
+
+    def run(tensors: list[Tensor]) -> Sequence[Tensor]:
+        found = function(*_assemble(views, iter(tensors)))
+        return (found,) if isinstance(found, Tensor) else found
+
+    record(run, inputs, tree_leaves(result))
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(x: Tensor) -> _View:
+        return _View(x.shape, x.stride())
+
+
+def _assemble(views: Any, tensors: Iterator[Tensor]) -> Any:
+    """`views`, with the next tensor in place of each `_View`."""
+    if type(views) is _View:
+        x = next(tensors)
+        same = x.shape == views.shape and x.stride() == views.strides
+        return x if same else x.as_strided(views.shape, views.strides)
+    if isinstance(views, tuple | list):
+        items = [_assemble(item, tensors) for item in views]
+        return tuple.__new__(type(views), items) if isinstance(views, tuple) else items
+    return views
 
 
 class _Unusual(Exception):
@@ -65,41 +110,21 @@ def _is_observed() -> bool:
 
 
 class _Replay:
-    def __init__(self, calls: list[Call], inputs: list[Tensor], result: Any) -> None:
-        """Raises LookupError if a launch read, or the call returned, anything made another way."""
-        known = {x.data_ptr(): i for i, x in enumerate(inputs)}
-        made = [x for call in calls for x in call.tensors[: call.outputs]]
-        known |= {x.data_ptr(): i for i, x in enumerate(made, len(inputs))}
-        self.steps = [(call.execute, [known[x.data_ptr()] for x in call.tensors]) for call in calls]
+    def __init__(self, calls: list[_Call], inputs: list[Tensor], result: Any) -> None:
+        """Raises KeyError if an op read, or the call returned, anything made another way."""
+        tensors = [*inputs, *(x for call in calls for x in call.outputs)]
+        known = {(x.data_ptr(), x.dtype): i for i, x in enumerate(tensors)}
 
-        def locate(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return type(x), [locate(item) for item in x]
-            index = known[x.data_ptr()]
-            made[index - len(inputs) if index >= len(inputs) else len(made)] = (
-                x  # as the caller views it
-            )
-            return index
+        def places(tree: Any) -> list[int]:
+            return [known[x.data_ptr(), x.dtype] for x in tree_leaves(tree)]
 
-        self.result = locate(result)
-        self.layouts = [(x.shape, x.stride(), x.dtype) for x in made]
+        self.steps = [(call.run, places(call.inputs)) for call in calls]
+        self.returned, self.views = places(result), tree_map_only(Tensor, _View.of, result)
 
     def __call__(self, tensors: list[Tensor]) -> Any:
-        first = tensors[0]
-        tensors += [
-            first.new_empty_strided(shape, strides, dtype=dtype)
-            for shape, strides, dtype in self.layouts
-        ]
-        for execute, indices in self.steps:
-            execute([tensors[i] for i in indices])
-        return _assemble(self.result, tensors)
-
-
-def _assemble(result: Any, tensors: list[Tensor]) -> Any:
-    if type(result) is int:
-        return tensors[result]
-    kind, items = result
-    return tuple.__new__(kind, [_assemble(item, tensors) for item in items])
+        for run, indices in self.steps:
+            tensors += run([tensors[i] for i in indices])
+        return _assemble(self.views, iter([tensors[i] for i in self.returned]))
 
 
 def replayed(function: Function) -> Function:
@@ -111,7 +136,6 @@ def replayed(function: Function) -> Function:
             torch.compiler.is_compiling()
             or not args
             or type(args[0]) not in _PLAIN
-            or not target_of(args[0].device)
             or _is_observed()
         ):
             return function(*args, **kwargs)
@@ -122,23 +146,26 @@ def replayed(function: Function) -> Function:
             return function(*args, **kwargs)
         addresses = [x.data_ptr() for x in tensors]
         aliases = tuple([addresses.index(address) for address in addresses])
-        current = torch.cuda.current_device() if args[0].is_cuda else None
-        key = layouts, tuple(kwargs), aliases, tf32_allowed(), target_of(args[0].device), current
+        current, target = (
+            torch.cuda.current_device() if args[0].is_cuda else None,
+            target_of(args[0].device),
+        )
+        key = layouts, tuple(kwargs), aliases, target, target and tf32_allowed(), current
         if key in replays:
             replay = replays[key]
             return replay(tensors) if replay else function(*args, **kwargs)
-        calls: list[Call] = []
-        token = recording.set(calls)
+        calls: list[_Call] = []
+        token = _recording.set(calls)
         try:
             result = function(*args, **kwargs)
         finally:
-            recording.reset(token)
+            _recording.reset(token)
         if len(replays) >= _MOST_KEPT:
             replays.clear()
         try:
             usable = calls and tensors[0].device.index == current and all(addresses)
             replays[key] = _Replay(calls, tensors, result) if usable else None
-        except LookupError:
+        except KeyError:
             replays[key] = None
         return result
 

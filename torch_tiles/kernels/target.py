@@ -28,7 +28,7 @@ overrides: dict[str, Target] = {}
 
 def target_of(device: torch.device) -> Target | None:
     """None where Triton does not run."""
-    return overrides.get(device.type) or _probe(device)
+    return (overrides and overrides.get(device.type)) or _probe(device)
 
 
 @functools.cache

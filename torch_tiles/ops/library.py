@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_tiles.kernels import replay
 from torch_tiles.kernels.target import Target, target_of
 from torch_tiles.revision import REVISION
 
@@ -38,7 +39,9 @@ class Implementation(NamedTuple):
         target = self.target(*args)
         if target is None:
             with torch._C._DisableAutocast():
-                return self.portable(*args)
+                outputs = self.portable(*args)
+            replay.record_function(self.portable, args, outputs)
+            return outputs
         outputs = self.allocate(*args)
         listed = [outputs] if isinstance(outputs, Tensor) else outputs
         _resolve("torch_tiles.kernels.eager:run")(self.planner, target, listed, *args)

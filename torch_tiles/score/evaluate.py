@@ -16,7 +16,7 @@ from torch_tiles.score.operations import OPERATIONS
 from torch_tiles.score.spans import depends_on_lag_alone
 from torch_tiles.score.tile_states import TILE
 
-_FIXED = frozenset({"size"})
+_MOST_REMEMBERED = 1 << 16  # elements
 _IN_PLACE = {"add", "sub", "mul", "div", "tanh", "exp", "sigmoid"}
 
 
@@ -27,8 +27,8 @@ class Box(NamedTuple):
     captures: Sequence[Tensor]
     sizes: Sequence[int]
     device: torch.device
-    # Results that other boxes of the same call can reuse. Leave it out when tracing.
-    memo: dict[Any, Tensor] | None = None
+    # Whether results that depend on no tensor may be kept for later. Not when tracing.
+    remembers: bool = False
 
     @staticmethod
     def whole(
@@ -47,52 +47,59 @@ class Box(NamedTuple):
 
 def evaluate(root: Expr, box: Box, *, consume: str = "", **leaves: Tensor) -> Tensor:
     """A 4-d tensor that broadcasts to the box. The leaf named `consume` may be overwritten."""
-    key = None if box.memo is None else _translation_key(root, box)
-    if box.memo and key in box.memo:
-        return box.memo[key]
-    root, steps = _schedule(root)
+    result = _run(root, box, consume, leaves)
+    return result if result.dim() == 4 else result.view(1, 1, 1, 1)
+
+
+def _run(root: Expr, box: Box, consume: str, leaves: dict[str, Tensor]) -> Tensor:
     values: dict[Expr, Tensor] = {}
-    for e, reusable in steps:
+    for e, kind in _schedule(root, box.remembers):
         if e.op in leaves:
             values[e] = leaves[e.op]
-        elif reusable and consume in e.args[0].reads:
+        elif kind == "repeats":
+            values[e] = _remembered(e, box)
+        elif kind == "may overwrite" and consume in e.args[0].reads:
             first, *rest = (values[arg] for arg in e.args)
             values[e] = _tanh_(first) if e.op == "tanh" else getattr(first, f"{e.op}_")(*rest)
-        elif box.memo is not None and e.reads <= _FIXED:
-            if e not in box.memo:
-                box.memo[e] = _compute(e, values, box)
-            values[e] = box.memo[e]
         else:
             values[e] = _compute(e, values, box)
-    result = values[root] if values[root].dim() == 4 else values[root].view(1, 1, 1, 1)
-    if key and box.memo is not None:
-        box.memo[key] = result
-    return result
+    return values[e]
 
 
-def _translation_key(root: Expr, box: Box) -> Any:
-    """Edges of causal masks and windows look the same in every band."""
-    rows, keys = box.slices[2:]
-    extent = rows.stop - rows.start, keys.stop - keys.start
-    if root.reads <= {"q", "k", "size"} and max(extent) <= 4 * TILE and depends_on_lag_alone(root):
-        return root, keys.start - rows.start, extent
-    return None
+def _remembered(e: Expr, box: Box) -> Tensor:
+    """Constants, and the edges of causal masks and windows, look the same in every band."""
+    rows, keys = box.slices[2:] if e.is_square else (slice(0, 1),) * 2
+    height, width = rows.stop - rows.start, keys.stop - keys.start
+    compute = _at_lag if height * width <= _MOST_REMEMBERED else _at_lag.__wrapped__
+    sizes = tuple(box.sizes) if "size" in e.reads else ()
+    return compute(e, keys.start - rows.start, height, width, sizes)
+
+
+@functools.lru_cache(128)
+def _at_lag(e: Expr, lag: int, height: int, width: int, sizes: tuple[int, ...]) -> Tensor:
+    box = Box.whole((1, 1, height, 0), (), sizes, torch.device("cpu"))
+    return _run(e, box.along(3, slice(lag, lag + width)), "", {})
 
 
 @functools.lru_cache(1024)
-def _schedule(root: Expr) -> tuple[Expr, list[tuple[Expr, bool]]]:
-    """The steps in order, each with whether it may overwrite its first operand."""
+def _schedule(root: Expr, remembers: bool) -> list[tuple[Expr, str]]:
+    """The steps in order. One "may overwrite" its first operand, or "repeats" in other boxes."""
+
+    def repeats(e: Expr) -> bool:
+        return remembers and e.reads <= {"q", "k", "size"} and depends_on_lag_alone(e)
+
     root = E.without_narrow(root)
-    order = E.walk(root)
-    uses = collections.Counter(arg for e in order if not _is_window(e) for arg in e.args)
-    uses.update(arg.args[0] for e in order if _is_window(e) for arg in e.args if arg.op == "lag")
+    uses = collections.Counter([root])
+    for e in reversed(order := E.walk(root)):
+        if uses[e] and not repeats(e) and not _is_window(e):
+            uses.update(e.args)
 
-    def reusable(e: Expr) -> bool:
-        if e.op not in _IN_PLACE or uses[e.args[0]] > 1:
-            return False
-        return bool(e.args[0].reads & {"score", "upstream"})
+    def kind(e: Expr) -> str:
+        if e.op in _IN_PLACE and uses[e.args[0]] == 1 and e.args[0].reads & {"score", "upstream"}:
+            return "may overwrite"
+        return "repeats" if repeats(e) else ""
 
-    return root, [(e, reusable(e)) for e in order if uses[e] or e is root]
+    return [(e, kind(e)) for e in order if uses[e]]
 
 
 def _tanh_(x: Tensor) -> Tensor:
