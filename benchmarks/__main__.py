@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from benchmarks import attention_cases, measure, model_cases, op_cases, tables
+from benchmarks import attention_cases, compile_cases, measure, model_cases, op_cases, tables
 from benchmarks.case import DTYPE, GPU
 
 # Without these, fresh large allocations fault in page by page, which slows only our peers.
@@ -61,7 +61,7 @@ def main() -> int:
     options = parser.parse_args()
     chosen = [
         case
-        for module in (op_cases, attention_cases, model_cases)
+        for module in (op_cases, attention_cases, model_cases, compile_cases)
         for case in module.cases()
         if (case.quick or not options.quick)
         and any(part in f"{case.group}: {case.name}" for part in options.only or [""])

@@ -98,7 +98,7 @@ def by_flex(variant: str) -> Callable[..., Tensor]:
         batch, _, length, _ = query.shape
         mask = create_block_mask(
             lambda b, h, q, k: visible(variant, data, b, q, k),
-            batch if variant in ("padded", "packed") else None, None, length, length, DEVICE,
+            batch if variant in ("padded", "packed") else None, None, length, length, query.device,
         )  # fmt: skip
         change = lambda score, b, h, q, k: changed(variant, data, score, h, q, k)  # noqa: E731
         if variant != "sinks":
@@ -106,7 +106,7 @@ def by_flex(variant: str) -> Callable[..., Tensor]:
         out, lse = flex_attention(query, key, value, change, mask, return_lse=True)
         return (out * torch.sigmoid(lse - data[:, None])[..., None]).to(out.dtype)
 
-    return torch.compile(attend, dynamic=False)
+    return attend
 
 
 def by_op(variant: str) -> Callable[..., Tensor] | None:
@@ -136,6 +136,7 @@ def prefill(
     shape: tuple[int, ...],
     train: bool = False,
     given: bool = False,
+    dynamic: bool = False,
 ) -> Contest:
     """With `given`, positions arrive as a tensor."""
     batch, heads, length, size = shape
@@ -145,13 +146,13 @@ def prefill(
     ]
     args[3].requires_grad_(train and variant in ("t5", "sinks"))
     args += [torch.arange(length, device=DEVICE)] * given
-    contenders = compiled(spelling(variant))
+    contenders = compiled(spelling(variant), dynamic)
     if op := by_op(variant):
         contenders["tiles eager op"] = op
     if variant in ("dense", "causal"):
         contenders["sdpa"] = by_sdpa(variant)
     elif not given and "left" not in variant and (GPU or not (train or variant == "sinks")):
-        contenders["flex"] = by_flex(variant)
+        contenders["flex"] = torch.compile(by_flex(variant), dynamic=False)
     b, _, q, k = grids(args[0], None)
     pairs = (
         length**2
@@ -190,9 +191,8 @@ def _case(
     quick: bool = True,
     **options: bool,
 ) -> Case:
-    name = f"{variant} {'x'.join(map(str, shape))}" + ", positions given" * options.get(
-        "given", False
-    )
+    notes = {"given": ", positions given", "dynamic": ", dynamic=True"}
+    name = f"{variant} {'x'.join(map(str, shape))}" + "".join(notes.get(o, "") for o in options)
     return Case(group, name, partial(prefill, spelling, variant, shape, **options), quick)
 
 
@@ -237,6 +237,9 @@ def cases() -> Iterator[Case]:
         for shape in [(1, 12, 64, 64), (8, 12, 64, 64), (2, 12, 256, 64)]:
             yield _case("small, hand-written", by_hand, "padded", shape)
             yield _case("small, SDPA", by_sdpa, "padded", shape)
+        for shape in [(2, 12, 64, 64), (2, 12, 1100, 64)]:
+            yield _case("other", by_hand, "padded", shape, dynamic=True)
+        yield _case("other", by_sdpa, "padded", (3, 10, 450, 64))
         yield _case("small, training", by_hand, "padded", (8, 12, 64, 64), train=True)
         decoding = [(1, 1, 8192, 64), (2, 4, 5000, 128)]
     for sizes in decoding:

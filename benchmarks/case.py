@@ -24,7 +24,7 @@ class Contest(NamedTuple):
 class Case(NamedTuple):
     group: str
     name: str
-    build: Callable[[], Contest]
+    build: Callable[[], Contest | dict[str, Any]]  # or results, if it measures them itself
     quick: bool = True
 
 
@@ -32,16 +32,13 @@ def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=DTYPE, device=DEVICE)
 
 
-def compiled(
-    function: Callable[..., Any], **peers: Callable[..., Any]
-) -> dict[str, Callable[..., Any]]:
+def compiled(function: Callable[..., Any], dynamic: bool = False) -> dict[str, Callable[..., Any]]:
     """One source, eager and under each compiler."""
     return {
         "eager": function,
-        "tiles": torch.compile(function, backend="tiles", dynamic=False),
-        "stock": torch.compile(function, dynamic=False),
+        "tiles": torch.compile(function, backend="tiles", dynamic=dynamic),
+        "stock": torch.compile(function, dynamic=dynamic),
         "stock max-autotune": torch.compile(
-            function, dynamic=False, mode="max-autotune-no-cudagraphs"
+            function, dynamic=dynamic, mode="max-autotune-no-cudagraphs"
         ),
-        **peers,
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import statistics
 import time
 import warnings
@@ -56,17 +57,28 @@ def in_turns(calls: dict[str, Callable[[], Any]], per_call: int) -> dict[str, di
     return found
 
 
-def warm_up(contest: Contest) -> dict[str, float]:
-    """Seconds of each compiled contender's first call. A peer that fails is dropped."""
-    first_calls = {}
+def warm_up(contest: Contest) -> None:
+    """Compile. A peer that fails is dropped."""
     for name, function in list(contest.contenders.items()):
         # Other workers share the GPU's memory now, and won't when this is timed.
         with _dropped_on_failure(contest, name), contextlib.suppress(torch.OutOfMemoryError):
             if name != "eager":
-                first_calls[name] = round(seconds(partial(function, *contest.inputs[0])), 2)
-        if GPU:
-            torch.cuda.empty_cache()
-    return first_calls
+                function(*contest.inputs[0])
+        torch.cuda.empty_cache()
+
+
+def peak_megabytes(call: Callable[[], Any]) -> int:
+    """Of tensors, beyond those that were there before the call."""
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return round((torch.cuda.max_memory_allocated() - before) / 2**20)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return round(max(itertools.accumulate(changes), default=0) / 2**20)
 
 
 @contextlib.contextmanager
@@ -88,16 +100,10 @@ def _difference(found: Any, wanted: Any) -> float:
 
 def measure(contest: Contest) -> dict[str, Any]:
     """`wall` includes the host's time; `device`, on a GPU, replays a CUDA graph."""
-    wanted, peaks, differences = contest.contenders["eager"](*contest.inputs[0]), {}, {}
+    wanted, differences = contest.contenders["eager"](*contest.inputs[0]), {}
     for name, function in list(contest.contenders.items()):
         with _dropped_on_failure(contest, name):
-            if GPU:
-                torch.cuda.reset_peak_memory_stats()
-                before = torch.cuda.memory_allocated()
-            found = function(*contest.inputs[0])
-            if GPU:
-                peaks[name] = round((torch.cuda.max_memory_allocated() - before) / 2**20)
-            differences[name] = _difference(found, wanted)
+            differences[name] = _difference(function(*contest.inputs[0]), wanted)
     # Eager's own rounding can exceed the tolerance, and then the stock compiler differs too.
     allowed = max(_TOLERANCE, 2 * differences.get("stock", 0))
     for name, difference in differences.items():
@@ -113,11 +119,11 @@ def measure(contest: Contest) -> dict[str, Any]:
         replays = {}
         for name, each in calls.items():
             if name != "eager" or "stock" not in calls or (not contest.flops and contest.bytes):
-                with contextlib.suppress(
-                    RuntimeError
-                ):  # one that waits for the host can't be captured
+                with contextlib.suppress(RuntimeError):  # if it waits for the host
                     replays[name] = capture(each).replay
-        result |= {"device": in_turns(replays, len(contest.inputs)), "peak_mb": peaks}
+        result["device"] = in_turns(replays, len(contest.inputs))
+    if "stock" in calls and not contest.tokens:
+        result["peak_mb"] = {name: peak_megabytes(calls[name][0]) for name in ("tiles", "stock")}
     return result | {"flops": contest.flops, "bytes": contest.bytes, "tokens": contest.tokens}
 
 
@@ -142,9 +148,11 @@ def run_case(job: tuple[Case, bool, str]) -> dict[str, Any]:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH)
             contest = case.build()
+            if isinstance(contest, dict):
+                return result | contest
             if quick:
                 contest.contenders.pop("stock max-autotune", None)
-            result["first_call_s"] = warm_up(contest)
+            warm_up(contest)
             fcntl.flock(lock, fcntl.LOCK_EX)
             result |= measure(contest)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Whole models with random weights, built from their configurations, two layers deep."""
+"""Whole models with random weights, built from their configurations."""
 
 from __future__ import annotations
 
@@ -11,28 +11,25 @@ import torch
 from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, compiled, randn
 
 _DECODER = dict(
-    num_hidden_layers=2, hidden_size=1024, intermediate_size=2816, num_attention_heads=16,
+    hidden_size=1024, intermediate_size=2816, num_attention_heads=16,
     num_key_value_heads=4, head_dim=64, vocab_size=1000, use_cache=False,
 )  # fmt: skip
 MODELS: dict[str, dict[str, Any]] = {
-    "BertModel": dict(num_hidden_layers=2, max_position_embeddings=4096),
-    "GPT2Model": dict(n_layer=2, n_positions=4096, use_cache=False),
+    "BertModel": dict(max_position_embeddings=4096),
+    "GPT2Model": dict(n_positions=4096, use_cache=False),
     "LlamaModel": _DECODER,
     "Gemma2Model": dict(_DECODER, sliding_window=512),
-    "T5EncoderModel": dict(num_layers=2),
-    "ViTModel": dict(num_hidden_layers=2),
+    "T5EncoderModel": {},
+    "ViTModel": {},
 }
 
 
-def forward(name: str, spelling: str, batch: int, length: int) -> Contest:
+def forward(name: str, spelling: str, batch: int, length: int, layers: int = 2) -> Contest:
     import transformers
 
     kind = getattr(transformers, name)
-    model = (
-        kind(kind.config_class(attn_implementation=spelling, **MODELS[name]))
-        .to(DEVICE, DTYPE)
-        .eval()
-    )
+    options = dict(MODELS[name], attn_implementation=spelling, num_hidden_layers=layers)
+    model = kind(kind.config_class(**options)).to(DEVICE, DTYPE).eval()
     args = [randn(batch, 3, 224, 224)]
     if name != "ViTModel":
         lengths = torch.linspace(0.6 * length, length, batch, device=DEVICE)[:, None]

@@ -29,7 +29,20 @@ def by_group(run: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     return groups
 
 
+def _compile_row(case: dict[str, Any]) -> dict[str, Any]:
+    row = {"case": case["name"]}
+    for state in ("cold", "warm"):
+        ours, stock = (case["first_call_s"][name][state] for name in ("tiles", "stock"))
+        row |= {
+            f"{state}, s (stock)": f"{ours:.1f} ({stock:.1f})",
+            f"{state}: vs stock": stock / ours,
+        }
+    return row
+
+
 def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
+    if "first_call_s" in case:
+        return _compile_row(case)
     clock = clock_of(case)
     times = case[clock]
     row: dict[str, Any] = {
@@ -50,10 +63,7 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
     if case.get("tokens"):
         ours, stock = (case["tokens"] / times[name]["us"] * 1e6 for name in ("tiles", "stock"))
         row["tokens/s (stock)"] = f"{ours:.1f} ({stock:.1f})"
-    if "tiles" in case["first_call_s"] and case["group"] in ("models", "generation"):
-        first = case["first_call_s"]
-        row["first call, s (stock)"] = f"{first['tiles']:.0f} ({first.get('stock', 0):.0f})"
-    if case["flops"] and "stock" in case.get("peak_mb", {}):
+    if "peak_mb" in case:
         row["peak MB (stock)"] = f"{case['peak_mb']['tiles']} ({case['peak_mb']['stock']})"
     if work := next((name for name in ("flops", "bytes") if case[name]), None):
         best = min(times[name]["us"] for name in ("tiles", _OP) if name in times)

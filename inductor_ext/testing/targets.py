@@ -50,22 +50,33 @@ class Compiled(NamedTuple):
     registers: int
     spilled_bytes: int
     assembly: str
+    binary: bytes  # empty for AMD
+
+
+def dump(cubin: bytes, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        return subprocess.check_output([tool, option, file.name], text=True)
 
 
 def _inspect(kernel: Any) -> Compiled:
     if "cubin" in kernel.asm:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            usage = subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-            )
+        usage = dump(kernel.asm["cubin"], "-res-usage")
         assembly, patterns = kernel.asm["ptx"], (r"REG:(\d+)", r"STACK:(\d+)")
     else:
         assembly = usage = kernel.asm["amdgcn"]
         patterns = (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
     registers, spilled = (int(re.findall(pattern, usage)[0]) for pattern in patterns)
-    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly)
+    return Compiled(
+        kernel.name,
+        kernel.metadata.shared,
+        registers,
+        spilled,
+        assembly,
+        kernel.asm.get("cubin", b""),
+    )
 
 
 @contextlib.contextmanager

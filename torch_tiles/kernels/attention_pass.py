@@ -126,6 +126,7 @@ def plan_pass(
         walk=walk,
         ahead=plan.target.generation < 100,  # Triton's pipeliner for Blackwell fails on it
         partial=masking.hides or ragged,
+        ragged=ragged,
         scaled=scaled,
         weighted=program.weight is not None,
         nan_rows=program.nan_rows,

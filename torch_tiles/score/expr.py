@@ -288,6 +288,11 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr | Non
         and first.args[1].is_const
     ):
         return first.args[0] + (first.args[1].value + last.value)
+    scales_twice = op == first.op == "mul" and first.args[0].op == "score"
+    if scales_twice and all(
+        x.is_const and 1e-6 < abs(x.value) < 1e6 for x in (first.args[1], last)
+    ):
+        return first.args[0] * (first.args[1].value * last.value)
     if op == "mul" and last is ZERO:
         return ZERO
     if op in ("and", "or") and dtype == torch.bool and (last.is_const or first is last):

@@ -27,6 +27,7 @@ class AttentionSettings:
     walk: str  # see `mask.plan_walks`
     ahead: bool  # see `mask.advance`
     partial: bool  # there may be partial tiles
+    ragged: bool  # the last of them may pass the end
     scaled: bool  # the "inner" part lacks a factor, which is folded into the exponential
     weighted: bool
     nan_rows: bool
@@ -79,19 +80,21 @@ def _attend(
     TILES: tl.constexpr,
 ) -> tl.tuple:
     LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
+    RAGGED: tl.constexpr = S.ragged and TILES != FULL
     acc, m, l = state
     queries, matrices, rows, entries, factor, given = context
     upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
     for step in range(walk.start, walk.stop):
         tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
         start = tile * S.keys
-        keys, values = read_pair(matrices, start, S.keys, S, TILES != FULL)
+        keys, values = read_pair(matrices, start, S.keys, S, RAGGED)
         products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
         at = At(rows.b, rows.h, rows.q, start + tl.arange(0, S.keys)[None, :])
         if TILES == FULL:
             scores = program("inner", at, given, products, None)[0]
         else:
             scores = program("masked", at, given, products, None)[0]
+        if RAGGED:
             scores = tl.where(at.k < given.lengths[1], scores, float("-inf"))
         if TILES == DEAD:
             scores = tl.where(dead[:, None], scores, float("-inf"))

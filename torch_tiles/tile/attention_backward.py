@@ -68,11 +68,12 @@ def _sum_over_keys(
     TILES: tl.constexpr,
 ) -> tl.tensor:
     LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
+    RAGGED: tl.constexpr = S.ragged and TILES != FULL
     queries, d_out, terms, matrices, rows, band, slot, entries, tables, factor, given = context
     upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
     for step in range(walk.start, walk.stop):
         tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
-        keys, values = read_pair(matrices, tile * S.keys, S.keys, S, TILES != FULL)
+        keys, values = read_pair(matrices, tile * S.keys, S.keys, S, RAGGED)
         at = At(rows.b, rows.h, rows.q, tile * S.keys + tl.arange(0, S.keys)[None, :])
         products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
         d_weights = tl.dot(d_out, tl.trans(values), input_precision=S.precision)
@@ -80,7 +81,7 @@ def _sum_over_keys(
             products, d_weights, terms, at, factor, given, program, S, TILES
         )[1]
         d_products = gradients[0]
-        if TILES != FULL:
+        if RAGGED:
             d_products = tl.where(at.k < given.lengths[1], d_products, 0.0)
         acc = tl.dot(d_products.to(keys.dtype), keys, acc, input_precision=S.precision)
         for i in tl.static_range(len(tables)):
@@ -187,6 +188,7 @@ def _sum_over_queries(
 ) -> tl.tuple:
     """Tiles are transposed here: a row for each key."""
     LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
+    RAGGED: tl.constexpr = S.ragged and TILES != FULL
     FIRST: tl.constexpr = 4 if TILES == DEAD else 0
     d_keys, d_values = accs
     keys, values, row_terms, matrices, own, entries, factor, given = context
@@ -194,7 +196,7 @@ def _sum_over_queries(
     for step in range(walk.start, walk.stop):
         tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
         start = tile * S.queries
-        queries, d_out = read_pair(matrices, start, S.queries, S, TILES != FULL)
+        queries, d_out = read_pair(matrices, start, S.queries, S, RAGGED)
         q = start + tl.arange(0, S.queries)
         at = At(own.b, own.h, q[None, :], own.k)
         first = views.locate(row_terms, (own.b, own.h, FIRST, q))[0]  # padded to whole tiles
@@ -211,7 +213,7 @@ def _sum_over_queries(
             products, d_weights, terms, at, factor, given, program, S, TILES
         )
         d_products = gradients[0]
-        if TILES != FULL:
+        if RAGGED:
             weights = tl.where(at.q < given.lengths[0], weights, 0.0)
             d_products = tl.where(at.q < given.lengths[0], d_products, 0.0)
         d_values = tl.dot(weights.to(d_out.dtype), d_out, d_values, input_precision=S.precision)
