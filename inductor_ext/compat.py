@@ -61,6 +61,11 @@ def quick_stride_analysis() -> Iterator[None]:
         yield
 
 
+def stream_of(node: torch.fx.Node) -> int | None:
+    """Later versions run a graph's nodes on the streams that the user chose."""
+    return node.meta.get("custom", {}).get("stream")
+
+
 def kernels_in(wrapper: str) -> Iterator[tuple[str, Any]]:
     """Load the Triton kernels of a generated module, without running it."""
     from torch._inductor.codecache import PyCodeCache

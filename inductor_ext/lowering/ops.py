@@ -13,14 +13,15 @@ from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext import timing
+from inductor_ext.compat import stream_of
 from inductor_ext.passes import compiling_with_our_backend
 from torch_tiles.kernels.plan import Buffer, Operand, Plan, known
 from torch_tiles.kernels.target import tf32_allowed
 from torch_tiles.ops.library import implementations
 
 _SHARED_COUNTERS = 4096
-# Launches leave counters at zero, so a graph zeroes one set, once for each call.
-_counters: weakref.WeakKeyDictionary[Any, dict[torch.device, Any]] = weakref.WeakKeyDictionary()
+# Launches leave counters at zero, so a graph zeroes one set for each stream, once a call.
+_counters: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _ops = torch.ops.tiles
 # Their tiles are as long as a row, so a kernel serves one length; the eager op picks it.
 _STATIC_ONLY = (
@@ -66,12 +67,13 @@ def _allocate(buffer: Buffer, device: torch.device) -> Any:
             layout.size, layout.stride, dtype=operand.dtype, device=device
         )
     shared = content == "counters" and known(operand.sizes[0] <= _SHARED_COUNTERS)
-    by_device = _counters.setdefault(V.graph, {}) if shared else {}
-    if device not in by_device:
+    made = _counters.setdefault(V.graph, {}) if shared else {}
+    place = device, stream_of(V.graph.current_node)
+    if place not in made:
         size = [_SHARED_COUNTERS] if shared else layout.size
         zeros = lowering.full(size, 0, dtype=operand.dtype, device=device)
-        by_device[device] = ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(zeros))
-    return by_device[device]
+        made[place] = ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(zeros))
+    return made[place]
 
 
 def _lower(op: Any, fallback: Any, *args: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from inductor_ext.compat import stream_of
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.find import PRODUCT_NAMES
 from inductor_ext.match.reader import Reader
@@ -148,6 +149,7 @@ class Inputs:
 
     def shared(self, key: Any, make: Callable[[], Tensor]) -> Tensor:
         """What an earlier site of the graph made under this key, or else what `make` makes."""
+        key = key, stream_of(self.position)  # another stream may not have made it yet
         found = self.tables.get(key)
         if found is None or found._erased or found > self.position:
             found = self.tables[key] = self.emitter.node(make())

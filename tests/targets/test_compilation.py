@@ -1,6 +1,7 @@
 """Compile every kernel and template for real GPUs, without needing one."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -63,16 +64,41 @@ def test_the_other_kernels(arch, dtype):
     assert_fit(arch, targets.compile_kernels(arch, calls), 11)
 
 
-def test_the_relay_acquires_and_releases_without_float_atomics():
-    weight = empty(4096, 4096)
+@pytest.mark.smoke
+@pytest.mark.parametrize("side", [64, 4096], ids=["folding", "turns"])
+def test_the_relay_orders_memory_as_ptx_requires(side):
+    """One thread runs each atomic, so barriers must carry the order to and from the others."""
+    weight = empty(side, 4096)
     (kernel,) = targets.compile_kernels(
-        "sm90", lambda: tiles.split_k_relay(weight, weight, splits=4)
+        "sm90", lambda: tiles.split_k_relay(weight, weight.T, splits=4)
     )
-    assert all(
-        word in kernel.assembly
-        for word in ("gpu.acq_rel", "acquire", "gpu.release", "ld.global.cg")
-    )
-    assert not [line for line in kernel.assembly.splitlines() if "atom." in line and "f32" in line]
+    events = {
+        "store": r"st\.global",
+        "barrier": r"bar\.sync",
+        "both": r"atom\.global\.gpu\.acq_rel",
+        "release": r"atom\.global\.gpu\.release",
+        "acquire": r"global\.gpu\.acquire",
+        "read": r"ld\.global\.cg",
+    }
+    pattern = "|".join(f"(?P<{name}>{text})" for name, text in events.items())
+    order = " ".join(found.lastgroup for found in re.finditer(pattern, kernel.assembly))
+    assert re.search("store (barrier )+(both|release)", order)
+    assert re.search("(both|acquire) (barrier )+read", order)
+    assert not re.search("store (both|release)|(both|acquire) read", order)
+    assert not re.search(r"\b(atom|red)\.\S*f(16|32)", kernel.assembly)
+
+
+def test_every_candidate_of_max_autotune_compiles_and_fits(monkeypatch):
+    from torch_tiles.kernels import eager
+    from torch_tiles.kernels.plan import Plan
+
+    x = empty(1, 2, 512, 128, grad=True)
+    monkeypatch.setattr(eager, "prepare", eager.prepare.__wrapped__)
+    for n in range(1, 10):
+        monkeypatch.setattr(Plan, "choose", lambda _, kind, found, n=n: found[n % len(found)])
+        assert_fit(
+            "sm90", targets.compile_kernels("sm90", lambda: observe(tiles.attention, [x] * 3)), 3
+        )
 
 
 def test_float32_uses_tf32_only_if_allowed(request):
