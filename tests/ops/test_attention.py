@@ -142,7 +142,16 @@ def test_output_is_laid_out_like_the_query():
 @pytest.mark.parametrize("rows, keys, batch", [(0, 5, 2), (5, 0, 2), (5, 5, 0)])
 def test_empty_inputs(rows, keys, batch):
     args = qkv(rows, keys, 8, (batch, 2), grad=True)
-    torch.testing.assert_close(observe(attention, args), observe(plain_attention, args))
+    for mask in (None, coin(rows, keys)):
+        found, wanted = (observe(f, (*args, mask)) for f in (attention, plain_attention))
+        torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_single_key_gives_queries_and_keys_no_gradient(dtype):
+    query, key, value = qkv(keys=1, dtype=dtype, grad=True)
+    gradients = torch.autograd.grad(attention(query, key, value), (query, key), query)
+    assert not any(gradient.any() for gradient in gradients)
 
 
 def test_float64():

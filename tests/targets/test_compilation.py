@@ -49,6 +49,18 @@ def test_attention_with_a_dense_mask_forward_and_backward(arch, dtype, size):
 
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_attention_within_one_tile(arch, dtype):
+    x = empty(8, 16, 30, 128, dtype=dtype, grad=True)
+
+    def step():
+        out = tiles.attention(x, x, x, is_causal=True)
+        torch.autograd.grad(out, x, out)
+
+    assert_fit(arch, targets.compile_kernels(arch, step), 3)
+
+
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_other_kernels(arch, dtype):
     def calls():
         cache, weight = empty(1, 8, 8192, 128, dtype=dtype), empty(4096, 4096, dtype=dtype)

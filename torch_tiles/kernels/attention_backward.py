@@ -50,6 +50,7 @@ def plan_attention_backward(
 
     step = plan_pass(plan, site, "query gradient", (key, value), tables=tables)
     rows, keys = step.tiles[:2]
+    step = step.with_settings(one_tile=known(length <= keys))
     bands, across = ceil_div(height, rows), ceil_div(length, keys)
     row_terms = plan.buffer([batch, heads, 8, ceil_div(height, _LARGEST_TILE) * _LARGEST_TILE])
     dead_bands = plan.buffer([batch, heads, bands], torch.int32)

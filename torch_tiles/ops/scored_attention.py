@@ -63,12 +63,12 @@ def attend(
 
 def _needs_map(score: Expr, query: Tensor, key: Tensor, value: Tensor, learns_keys: bool) -> bool:
     """Whether skipping tiles takes a map, rather than index arithmetic alone."""
-    if not masking_of(score).hides:
+    if not masking_of(score).hides or query.numel() == 0 or key.numel() == 0:
         return False
     if target_of(query.device) and suits_kernel(query, key, value):
         short = known(query.shape[2] <= _SHORT) and known(key.shape[2] <= _SHORT)
         return not short and (not key_span(score) or (learns_keys and not query_span(score)))
-    worth_cutting = query.numel() != 0 and not known(bands.is_little(query.shape, key.shape[2]))
+    worth_cutting = not known(bands.is_little(query.shape, key.shape[2]))
     return query.is_cpu and state_of(score).has_loads and worth_cutting
 
 

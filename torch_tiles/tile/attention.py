@@ -35,6 +35,7 @@ class AttentionSettings:
     packed: int = 1  # heads that share a tile
     runs: int = 1  # programs that share a band's keys
     tables: tuple[str, ...] = ()  # what each learned table varies along
+    one_tile: bool = False  # holds all the keys
     slots: int = 0  # programs for each matrix, if not one for each band
 
 

@@ -59,6 +59,31 @@ def _differentiate(
 
 
 @triton.jit
+def _delta_of_one_tile(
+    queries: tl.tensor,
+    d_out: tl.tensor,
+    m: tl.tensor,
+    l: tl.tensor,
+    matrices: tl.tuple,
+    rows: At,
+    given: Given,
+    program: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Summed from the terms that it must cancel, not from the rounded output.
+
+    Among few keys, one often has all the weight, and that rounding would be the whole gradient.
+    """
+    keys, values = read_pair(matrices, 0, S.keys, S, S.ragged)
+    at = At(rows.b, rows.h, rows.q, tl.arange(0, S.keys)[None, :])
+    products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
+    d_weights = tl.dot(d_out, tl.trans(values), input_precision=S.precision)
+    terms = Terms(m, 1.0 / l, 0.0, 0.0)
+    weights = _differentiate(products, d_weights, terms, at, 1.0, given, program, S, PARTIAL)[0]
+    return tl.sum(tl.where(at.k < given.lengths[1], weights * d_weights, 0.0), 1, keep_dims=True)
+
+
+@triton.jit
 def _sum_over_keys(
     acc: tl.tensor,
     context: tl.tuple,
@@ -143,11 +168,15 @@ def _band_gradient(
     real, rows = q < query.sizes[2], At(b, h, q[:, None], 0)
     columns = tl.arange(0, S.key_width)[None, :]
     by_value = (b, h, rows.q, tl.arange(0, S.value_width)[None, :])
-    upstream = views.read(d_out, by_value)
+    queries, upstream = views.read(query, (b, h, rows.q, columns)), views.read(d_out, by_value)
+    matrices = open_pair(key, value, b, h // (heads // key.sizes[1]), S.keys, S)
 
     m, l = views.read(row_state[0], (b, h, rows.q)), views.read(row_state[1], (b, h, rows.q))
-    outputs = views.read(out, by_value).to(tl.float32)
-    delta = tl.sum(outputs * upstream.to(tl.float32), 1, keep_dims=True)
+    if S.one_tile:
+        delta = _delta_of_one_tile(queries, upstream, m, l, matrices, rows, given, program, S)
+    else:
+        outputs = views.read(out, by_value).to(tl.float32)
+        delta = tl.sum(outputs * upstream.to(tl.float32), 1, keep_dims=True)
     if len(row_state) > 2:
         delta -= views.read(row_state[2], (b, h, rows.q)) * l
     counted = real[:, None] if S.nan_rows else l != 0
@@ -160,8 +189,6 @@ def _band_gradient(
     full, partial, entries = mask.plan_walks(
         At(b, h, q, 0), real, band, key.sizes[2], lists, given, program, S.keys, S.walk
     )
-    queries = views.read(query, (b, h, rows.q, columns))
-    matrices = open_pair(key, value, b, h // (heads // key.sizes[1]), S.keys, S)
     context = (queries, upstream, terms, matrices, rows, band, slot, entries, tables, factor, given)
     acc = tl.zeros([S.queries, S.key_width], tl.float32)
     if S.revisit:  # a band with a dead row visits every tile instead
