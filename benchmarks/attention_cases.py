@@ -192,7 +192,9 @@ def _case(
     **options: bool,
 ) -> Case:
     notes = {"given": ", positions given", "dynamic": ", dynamic=True"}
-    name = f"{variant} {'x'.join(map(str, shape))}" + "".join(notes.get(o, "") for o in options)
+    name = f"{variant} {'x'.join(map(str, shape))}" + "".join(
+        note for option, note in notes.items() if options.get(option)
+    )
     return Case(group, name, partial(prefill, spelling, variant, shape, **options), quick)
 
 

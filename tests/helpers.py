@@ -1,8 +1,11 @@
 import math
 import os
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tiles.cpu import products
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETING else "cpu"
@@ -24,6 +27,11 @@ def arange(*args):
 
 def qkv(rows=70, keys=150, size=32, lead=(2, 2), **options):
     return [randn(*lead, n, size, **options) for n in (rows, keys, keys)]
+
+
+def on_onednn(wanted=True):
+    """The CPU route multiplies float32 matrices one at a time, at any size and on any processor."""
+    return mock.patch.object(products, "go_alone", lambda dtype, *_: wanted and dtype.itemsize == 4)
 
 
 def observe(function, args):

@@ -14,7 +14,8 @@ from torch import Tensor
 from inductor_ext.match.site import Site
 from inductor_ext.rewrite.tables import Inputs
 from torch_tiles.cpu.bands import is_little
-from torch_tiles.kernels.plan import known
+from torch_tiles.cpu.products import go_alone
+from torch_tiles.kernels.plan import hint, known
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import as_scale_and_bias, slope, split_factor
@@ -28,9 +29,9 @@ def suits_inline(site: Site, head_size: int, value_size: int, may_guard: bool) -
         as_scale_and_bias(site.score) if site.from_sdpa else site.nan_rows and not site.sinks
     )
     plain = split_factor(site.score)[0].op == "score" and not site.dropout and not site.weight
-    nothing_to_add = (
-        plain and (site.from_sdpa or not torch.is_grad_enabled()) and head_size == value_size
-    )
+    suits_sdpa = (site.from_sdpa or not torch.is_grad_enabled()) and head_size == value_size
+    multiplies_faster = go_alone(site.dtype, hint(rows), hint(head_size), hint(keys))
+    nothing_to_add = plain and suits_sdpa and not multiplies_faster
     return bool(expressible) and (nothing_to_add or (bool if may_guard else known)(little))
 
 

@@ -13,6 +13,7 @@ from tests.helpers import (
     assert_accurate,
     coin,
     observe,
+    on_onednn,
     plain_attention,
     qkv,
     randn,
@@ -152,6 +153,17 @@ def test_a_single_key_gives_queries_and_keys_no_gradient(dtype):
     query, key, value = qkv(keys=1, dtype=dtype, grad=True)
     gradients = torch.autograd.grad(attention(query, key, value), (query, key), query)
     assert not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("keys", [380, 1100, 2100])
+@pytest.mark.parametrize("mean", [0, 8])
+def test_long_sums_on_onednn(mean, keys, is_causal):
+    """Values of one sign show the error of a running sum most."""
+    query, key, value = qkv(keys, keys, 64, (1, 2), grad=True)
+    with on_onednn():
+        check(query, key, value + mean, is_causal=is_causal)
 
 
 def test_float64():

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DEVICE, TRITON, arange, coin, randn
+from tests.helpers import DEVICE, TRITON, arange, coin, on_onednn, randn
 from tests.patterns.harness import assert_matches_eager, rewritten
 
 FILLS = ["-math.inf", "-1e30", "torch.finfo(s.dtype).min", "-7.0"]
@@ -129,7 +129,8 @@ def test_generated_programs_match_eager(source, data):
         outcomes["refused by eager"] += 1
         return
     compiled, sites = rewritten(scope["f"], kernels, dynamic=data.draw(st.integers(0, 9)) == 9)
-    assert_matches_eager(compiled, scope["f"], args, unit=1.0)
+    with on_onednn(data.draw(st.booleans())):
+        assert_matches_eager(compiled, scope["f"], args, unit=1.0)
     outcomes["fused" if any(site.fused for site in sites) else "left alone"] += 1
 
 

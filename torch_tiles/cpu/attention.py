@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_tiles.cpu import blocks, fused
 from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Parts, Result, Site, unfolded
+from torch_tiles.cpu.blocks import Parts, Result, Site
+from torch_tiles.cpu.products import product
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.masking import as_scale_and_bias, masking_of
 
@@ -64,17 +65,18 @@ def _add_sinks(sinks: Tensor, nan_rows: bool, results: Result) -> None:
 
 
 def _attend_block(site: Site, block: Band, parts: Parts | None, results: Result) -> None:
-    out, m, l = (result[block.box.slices[:3]] for result in results)
-    query = site.by_rows(site.query, block)
-    logits = blocks.logits_of(site, block, query, site.by_keys(site.key, block), parts)
-    shift = m.copy_(logits.amax(3)).nan_to_num(math.nan, math.inf, 0.0)[..., None]
-    weights = blocks.exponentiate(logits, shift)
-    total = torch.sum(weights, 3, out=l)
-    if (weight := blocks.weight_of(site, block)) is not None:
-        weights *= weight
-    acc = torch.bmm(weights.view(*query.shape[:2], -1), site.by_keys(site.value, block))
-    divisor = total if site.program.nan_rows else total.clamp(min=torch.finfo(l.dtype).tiny)
-    out.copy_(unfolded(acc, block).div_(divisor[..., None]))
+    per_row = results[0], results[1][..., None], results[2][..., None]
+    for turn in blocks.turns(site, block, parts, *per_row):
+        out, m, l = turn.rows
+        logits = blocks.logits_of(site, turn, parts)
+        shift = m.copy_(logits.amax(3, keepdim=True)).nan_to_num(math.nan, math.inf, 0.0)
+        weights = blocks.exponentiate(logits, shift)
+        total = torch.sum(weights, 3, keepdim=True, out=l)
+        if turn.weight is not None:
+            weights *= turn.weight
+        acc = product(weights.view(*turn.query.shape[:2], -1), turn.value, alone=turn.alone)
+        divisor = total if site.program.nan_rows else total.clamp(min=torch.finfo(l.dtype).tiny)
+        torch.div(acc.view(out.shape), divisor, out=out)
 
 
 def _attend_over_all_keys(site: Site, box: Box, results: Result) -> None:

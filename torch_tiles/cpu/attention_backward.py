@@ -14,7 +14,8 @@ from torch import Tensor
 
 from torch_tiles.cpu import blocks
 from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Parts, Site, product, unfolded
+from torch_tiles.cpu.blocks import Parts, Site, Turn, unfolded
+from torch_tiles.cpu.products import product
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients, learned_table, varies_along
 from torch_tiles.score.evaluate import Box, evaluate, lag_window
@@ -28,7 +29,7 @@ class Rows(NamedTuple):
     shift: Tensor
     normaliser: Tensor
     d_out: Tensor  # normalised
-    d_lse: Tensor | None
+    d_lse: Tensor | None = None
 
 
 class Sums(NamedTuple):
@@ -71,30 +72,33 @@ def _add_along_keys(site: Site, block: Band, total: Tensor, part: Tensor) -> Non
 
 
 def _add_block(site: Site, block: Band, parts: Parts | None, rows: Rows, sums: Sums) -> None:
-    index, score = block.box.slices[:3], site.program.score
-    query, d_out = site.by_rows(site.query, block), site.by_rows(rows.d_out, block)
-    key, value = site.by_keys(site.key, block), site.by_keys(site.value, block)
-    logits = blocks.logits_of(site, block, query, key, parts)
-    weights = blocks.exponentiate(logits, rows.shift[index])
-    weight = blocks.weight_of(site, block)
-    d_scores = product(d_out, value.mT)
+    for turn in blocks.turns(site, block, parts, *(x for x in rows if x is not None)):
+        _add_turn(site, turn, parts, sums)
+
+
+def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
+    block, alone, query, key, value, weight = turn[:6]
+    rows, score = Rows(*turn.rows), site.program.score
+    d_out = rows.d_out.reshape(*query.shape[:2], -1)
+    weights = blocks.exponentiate(blocks.logits_of(site, turn, parts), rows.shift)
+    d_scores = product(d_out, value.mT, alone=alone)
     upstream = unfolded(d_scores, block)
     (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
     # Summed from these very terms, not from the output, so that it cancels against them.
     delta = upstream.sum(3, keepdim=True)
     if parts and delta.isnan().any():  # perhaps from a hidden key, under a mask that was added
-        return _add_block(site, block, None, rows, sums)
-    delta = delta if rows.d_lse is None else delta - rows.d_lse[index]
-    upstream.addcmul_(weights, delta * rows.normaliser[index], value=-1)
+        return _add_turn(site, turn._replace(biases=[]), None, sums)
+    delta = delta if rows.d_lse is None else delta - rows.d_lse
+    upstream.addcmul_(weights, delta * rows.normaliser, value=-1)
     if sums.value is not None:
         weights = (weights if weight is None else weights.mul_(weight)).view(d_scores.shape)
-        _add_along_keys(site, block, sums.value, product(weights.mT, d_out))
+        _add_along_keys(site, block, sums.value, product(weights.mT, d_out, alone=alone))
 
     # A hidden key has no weight, so its upstream is zero whatever the mask's derivative.
     root = score if parts is None else masking_of(score).inner
     d_product, *d_tables = found = gradients(root, (E.score(site.dtype), *sums.tables))
     reads_score = any("score" in gradient.reads for gradient in found)
-    given = {"score": unfolded(product(query, key.mT), block)} if reads_score else {}
+    given = {"score": unfolded(product(query, key.mT, alone=alone), block)} if reads_score else {}
     for keys, columns in block.placed(block.runs()):
         box = block.box.along(3, keys)
         leaves = {name: x[..., columns] for name, x in {"upstream": upstream, **given}.items()}
@@ -104,9 +108,10 @@ def _add_block(site: Site, block: Band, parts: Parts | None, rows: Rows, sums: S
     d_product, factor = split_factor(d_product)
     blocks.apply_in_place(d_product, block, upstream, "upstream", **given)
     if sums.query is not None:
-        sums.query[index].add_(unfolded(product(d_scores, key, factor), block))
+        d_query = product(d_scores, key, factor, alone)
+        sums.query[block.box.slices[:3]].add_(unfolded(d_query, block))
     if sums.key is not None:
-        _add_along_keys(site, block, sums.key, product(d_scores.mT, query, factor))
+        _add_along_keys(site, block, sums.key, product(d_scores.mT, query, factor, alone))
 
 
 def _add_to_table(table: Expr, total: Tensor, gradient: Tensor, box: Box) -> None:

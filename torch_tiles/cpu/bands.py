@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,8 +81,10 @@ def is_little(query_shape: Sequence[int], keys: int) -> bool:
     return ((rows <= _SHORT) & (keys <= _SHORT)) | (work <= _LITTLE_WORK)
 
 
-def find(score: Expr, box: Box, states: Tensor | None, whole: bool) -> list[Band]:
-    """Bands one or two tiles tall, and taller where their keys are the same."""
+def find(
+    score: Expr, box: Box, states: Tensor | None, whole: bool, height_for: Callable[[int], int]
+) -> list[Band]:
+    """Bands as tall as suits a row's usual number of keys, and taller where keys are the same."""
     batch, _heads, height, length = shape = tuple(part.stop for part in box.slices)
     hides = masking_of(score).hides
     if whole or not hides or box.device.type != "cpu":
@@ -94,8 +96,7 @@ def find(score: Expr, box: Box, states: Tensor | None, whole: bool) -> list[Band
     else:
         table = _index_states(score, shape, tuple(box.sizes))
     grid = coarsen(table, 1, table.shape[1])[:, 0]
-    # Taller bands multiply faster, but see more keys that only some of their rows need.
-    rows = TILE if (grid != SKIPPED).sum(2).mean() < 7 else 2 * TILE
+    rows = height_for(int((grid != SKIPPED).sum(2).mean() * TILE))
     grid = coarsen(grid, 1, rows // TILE)
     found = []  # all at once: between a band's large products, this code would run cold
     for entries, matrix in _equal_runs(grid):

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import bands
+from torch_tiles.cpu import bands, products
 from torch_tiles.cpu.bands import Band, Piece
+from torch_tiles.cpu.products import product
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import as_scale_and_bias, masking_of, slope
 from torch_tiles.score.program import Program
+from torch_tiles.score.tile_states import TILE
 
 _LOG2E = math.log2(math.e)
 _BLOCK_SCORES = 1 << 22  # so that a block's passes stay in cache
@@ -83,8 +85,24 @@ class Site(NamedTuple):
         """The fast form, if rows that it gets wrong can be looked for afterwards."""
         return parts_of(self.program.score) if self.query.is_cpu else None
 
+    def goes_alone(self, rows: int, keys: int) -> bool:
+        """Whether a band this large is multiplied a matrix at a time."""
+        rows, size = self.group * rows, self.query.shape[3]
+        return self.query.is_cpu and products.go_alone(self.dtype, rows, size, keys)
+
     def bands(self) -> list[Band]:
-        return bands.find(self.program.score, self.box, self.states, whole=self.is_little)
+        return bands.find(self.program.score, self.box, self.states, self.is_little, self._height)
+
+    def _height(self, keys: int) -> int:
+        """Taller bands multiply faster, but see more keys that only some of their rows need."""
+        for rows in (products.ROWS, products.ROWS // 2):
+            if (
+                self.group * rows <= products.ROWS
+                and keys >= 3 * rows
+                and self.goes_alone(rows, keys)
+            ):
+                return rows
+        return TILE if keys < 7 * TILE else 2 * TILE
 
     def blocks_over_all_keys(self, box: Box) -> Iterator[Band]:
         return self.cut(Band(box, [Piece(slice(0, self.key.shape[2]), False)]))
@@ -95,12 +113,16 @@ class Site(NamedTuple):
         budget = _BLOCK_SCORES if self.query.is_cpu else _BLOCK_SCORES << 4
         per_row = self.group * max(band.width, 1)
         threads = torch.get_num_threads()  # each takes whole matrices of a batched product
-        height = min(max(budget // (per_row * 2 * threads), 64), rows.stop - rows.start)
+        tall = rows.stop - rows.start
+        if alone := self.goes_alone(tall, band.width):
+            height = -(-tall // max(1, tall * self.group // products.ROWS))
+        else:
+            height = min(max(budget // (per_row * 2 * threads), 64), tall)
         groups = max(budget // (per_row * height), 1)
         pieces = -(-self.key.shape[1] // groups)
         width = -(-self.key.shape[1] // (pieces * threads)) * threads * self.group
         # Joining batch entries may copy the operands, which only tiny blocks can afford.
-        depth = max(1, groups // (8 * self.key.shape[1]))
+        depth = 1 if alone else max(1, groups // (8 * self.key.shape[1]))
         for b in steps(entries, depth):
             for h in steps(heads, width):
                 for q in steps(rows, height):
@@ -133,12 +155,6 @@ def unfolded(x: Tensor, block: Band) -> Tensor:
     return x.view(*(part.stop - part.start for part in block.box.slices[:3]), x.shape[2])
 
 
-def product(a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
-    if math.frexp(factor)[0] != 0.5:  # BLAS would round each scaled operand, and lose accuracy
-        return torch.bmm(a, b).mul_(factor)
-    return a.new_empty(a.shape[0], a.shape[1], b.shape[2]).baddbmm_(a, b, beta=0, alpha=factor)
-
-
 def apply_in_place(root: Expr, block: Band, target: Tensor, leaf: str, **others: Tensor) -> None:
     """Overwrite `target`, which holds `leaf` for the block, with `root`."""
     for keys, columns in block.placed(block.runs()):
@@ -157,17 +173,61 @@ def weight_of(site: Site, block: Band) -> Tensor | None:
     return torch.cat(parts, 3) if len(parts) > 1 and "k" in root.reads else parts[0]
 
 
-def logits_of(site: Site, block: Band, query: Tensor, key: Tensor, parts: Parts | None) -> Tensor:
-    """Shaped as the block. Without `parts`, partial tiles run the whole program."""
-    logits = unfolded(product(query, key.mT, parts.scale if parts else 1.0), block)
+class Turn(NamedTuple):
+    """A block, or one matrix of it, with its operands."""
+
+    block: Band
+    alone: bool  # see `product`
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    weight: Tensor | None
+    biases: list[tuple[slice, Tensor]]  # each for a range of columns
+    rows: list[Tensor]  # its part of what `turns` was given
+
+
+def turns(site: Site, block: Band, parts: Parts | None, *per_row: Tensor) -> Iterator[Turn]:
+    """What the heads have in common is evaluated once."""
+    entries, heads, rows, _ = block.box.slices
+    alone = entries.stop - entries.start == 1 and site.goes_alone(
+        rows.stop - rows.start, block.width
+    )
+    each = list(steps(heads, site.group)) if alone else [heads]
+
+    def split(x: Tensor | None, axis: int = 1) -> Sequence[Any]:
+        shared = x is None or len(each) == 1 or x.shape[axis] == 1
+        return [x] * len(each) if x is None or shared else x.chunk(len(each), axis)
+
+    biases = []
+    for piece, (keys, columns) in zip(block.pieces, block.placed([p.keys for p in block.pieces])):
+        if parts and not is_zero(bias := parts.full_bias if piece.full else parts.partial_bias):
+            biases.append([(columns, x) for x in split(evaluate(bias, block.box.along(3, keys)))])
+    operands = site.by_rows(site.query, block), *(site.by_keys(x, block) for x in site[1:3])
+    shares = zip(
+        each,
+        *(split(x, 0) for x in operands),
+        split(weight_of(site, block)),
+        *biases,
+        *(split(x[block.box.slices[:3]]) for x in per_row),
+    )
+    for own, query, key, value, weight, *rest in shares:
+        part = Band(block.box.along(1, own), block.pieces)
+        yield Turn(part, alone, query, key, value, weight, rest[: len(biases)], rest[len(biases) :])
+
+
+def logits_of(site: Site, turn: Turn, parts: Parts | None) -> Tensor:
+    """Shaped as the turn's block. Without `parts`, partial tiles run the whole program."""
+    block, scale = turn.block, parts.scale if parts else 1.0
+    logits = unfolded(product(turn.query, turn.key.mT, scale, turn.alone), block)
     if parts and parts.body:
         apply_in_place(parts.body, block, logits, "score")
-    for piece, (keys, columns) in zip(block.pieces, block.placed([p.keys for p in block.pieces])):
-        if not parts:
+    for columns, bias in turn.biases:
+        logits[..., columns].add_(bias)
+    if not parts:
+        placed = block.placed([piece.keys for piece in block.pieces])
+        for piece, (_, columns) in zip(block.pieces, placed):
             root = masking_of(site.program.score).inner if piece.full else site.program.score
             apply_in_place(root, Band(block.box, [piece]), logits[..., columns], "score")
-        elif not is_zero(bias := parts.full_bias if piece.full else parts.partial_bias):
-            logits[..., columns].add_(evaluate(bias, block.box.along(3, keys)))
     return logits
 
 

@@ -4,7 +4,6 @@ little to do. It gives m + log(l) alone, which is returned as m, beside an l of 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -33,12 +32,14 @@ def attend_causal(site: Site, results: Result) -> bool:
     """Whether this is short and plainly causal attention, which is then done."""
     if not _FEW_ROWS <= site.query.shape[2] <= _SHORT_CAUSAL or site.is_little:
         return False
+    if site.goes_alone(site.query.shape[2] // 6, site.key.shape[2] // 2):  # as a usual band
+        return False
     span, parts = key_span(site.program.score), site.parts
     if not (parts and span and span.stop) or span.start or not is_zero(parts.full_bias):
         return False
     if not (evaluate(span.stop, site.box) == site.box.positions(2) + 1).all():
         return False
-    _store(results, _kernel(*site[:3], 0.0, True, scale=parts.scale))
+    _store(results, (), _kernel(*site[:3], 0.0, True, scale=parts.scale))
     return True
 
 
@@ -47,9 +48,10 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
     parts, runs, index = site.parts, band.runs(), band.box.slices[:3]
     assert parts
     bias = parts.full_bias if all(piece.full for piece in band.pieces) else parts.partial_bias
-    few_rows = index[2].stop - index[2].start < _FEW_ROWS
-    plain = is_zero(bias) and not masking_of(site.program.score).hides
-    if len(runs) != 1 or not (few_rows or plain or site.is_little):
+    height = index[2].stop - index[2].start
+    few_rows, plain = height < _FEW_ROWS, is_zero(bias) and not masking_of(site.program.score).hides
+    suits = few_rows or site.is_little or (plain and not site.goes_alone(height, band.width))
+    if len(runs) != 1 or not suits:
         return False
     query, mask = site.query[index], None
     key, value = (x[index[0], :, runs[0]] for x in site[1:3])
@@ -61,8 +63,7 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
             mask = mask.expand(-1, heads, query.shape[2], -1)
             mask = mask.reshape(len(mask), heads // site.group, -1, mask.shape[3])
         query = query.reshape(*key.shape[:2], -1, key.shape[3])
-    found = _kernel(query, key, value, attn_mask=mask, scale=parts.scale)
-    _store([result[index] for result in results], found)
+    _store(results, index, _kernel(query, key, value, attn_mask=mask, scale=parts.scale))
     return True
 
 
@@ -72,7 +73,11 @@ def _made_finite(bias: Expr) -> Expr:
     return E.apply("maximum", bias, torch.finfo(bias.dtype).min)
 
 
-def _store(results: Sequence[Tensor], found: tuple[Tensor, Tensor]) -> None:
+def _store(results: Result, index: tuple[slice, ...], found: tuple[Tensor, Tensor]) -> None:
     for result, part in zip(results, found):
-        result.copy_(part.reshape(result.shape))
-    results[2].fill_(1.0)
+        if (part.shape, part.stride()) == (result.shape, result.stride()):
+            result.set_(part)  # type: ignore[call-overload]
+        else:
+            target = result[index]
+            target.copy_(part.reshape(target.shape))
+    results[2][index].fill_(1.0)
