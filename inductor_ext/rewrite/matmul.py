@@ -1,4 +1,4 @@
-"""Offer our matmul template for products with few rows or a long K."""
+"""Offer our matmul for products with few rows or a long K."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from inductor_ext.match.state import example, is_builtin, is_plain, name_of
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion
 from inductor_ext.rewrite.emitter import Emitter
+from torch_tiles.cpu.products import column_shares, in_column_shares
 from torch_tiles.kernels.plan import known
 from torch_tiles.kernels.target import target_of
 from torch_tiles.ops.library import KERNEL_DTYPES
@@ -48,7 +49,8 @@ def find_products(graph: Graph, options: Options) -> Iterator[Product]:
             or out.dtype not in KERNEL_DTYPES
         ):
             continue
-        if not target_of(out.device) or (out.is_cpu and options.kernels == "auto"):
+        by_template = _wants_template(out, options)
+        if not by_template and not out.is_cpu:
             continue
         args = dict(zip(names, node.args)) | dict(node.kwargs)
         if not {"input", "weight"} <= set(args) <= set(names):  # no alpha, beta or out
@@ -58,21 +60,38 @@ def find_products(graph: Graph, options: Options) -> Iterator[Product]:
         if not all(is_plain(t) and not has_free_unbacked_symbols(t) for t in tensors):
             continue
         x, w = tensors[:2]
-        if (
-            w.dim() == 2
-            and x.dim() >= 1
-            and out.is_contiguous()
-            and x.numel() != 0
-            and w.numel() != 0
-        ):
-            rows = math.prod(x.shape[:-1])
-            long = (
-                known(rows <= _SMALL_RESULT)
-                and known(out.shape[-1] <= _SMALL_RESULT)
-                and known(x.shape[-1] >= _LONG)
-            )
-            if known(rows <= _FEW_ROWS) or long:
-                yield product
+        if w.dim() != 2 or x.dim() == 0 or not out.is_contiguous() or 0 in (x.numel(), w.numel()):
+            continue
+        stride = w.stride(1 if name_of(node) == "linear" else 0)
+        if _is_skinny(x, out) if by_template else _shares(x, stride, out) > 1:
+            yield product
+
+
+def _wants_template(out: Tensor, options: Options) -> bool:
+    return bool(target_of(out.device)) and not (out.is_cpu and options.kernels == "auto")
+
+
+def _is_skinny(x: Tensor, out: Tensor) -> bool:
+    rows = math.prod(x.shape[:-1])
+    small = known(rows <= _SMALL_RESULT) and known(out.shape[-1] <= _SMALL_RESULT)
+    return known(rows <= _FEW_ROWS) or (small and known(x.shape[-1] >= _LONG))
+
+
+def _shares(x: Tensor, stride_along_k: int, out: Tensor) -> int:
+    """`column_shares`, if it suits a graph."""
+    sizes = math.prod(x.shape[:-1]), x.shape[-1], out.shape[-1]
+    if out.requires_grad or not all(isinstance(n, int) for n in sizes):
+        return 1
+    # Inductor sums a single row itself: quickly and accurately only along the weights' memory.
+    return column_shares(out.dtype, *sizes) if sizes[0] > 1 or known(stride_along_k == 1) else 1
+
+
+def _on_the_cpu(x: Tensor, w: Tensor, bias: Tensor | None, eager: Tensor) -> Tensor:
+    if w.dim() == 2 and (shares := _shares(x, w.stride(0), eager)) > 1:
+        out = in_column_shares(x.reshape(-1, x.shape[-1]), w, shares).view(*x.shape[:-1], -1)
+    else:
+        out = x @ w
+    return (out if bias is None else out + bias).contiguous()
 
 
 def open_cpu_products(graph: Graph, emitter: Emitter) -> None:
@@ -83,7 +102,7 @@ def open_cpu_products(graph: Graph, emitter: Emitter) -> None:
         if node.args[3] is None and is_usual and out.is_cpu and not target_of(out.device):
             with emitter.before(node, out.requires_grad):
                 x, w, bias = torch.fx.map_arg(node.args[:3], emitter.tensor)
-                result = (x @ w if bias is None else x @ w + bias).contiguous()
+                result = _on_the_cpu(x, w, bias, out)
             emitter.replace(node, result)
             graph.erase_node(node)
 
@@ -97,9 +116,14 @@ def rewrite_product(product: Product, emitter: Emitter, options: Options) -> Fus
         )
         assert isinstance(x, Tensor) and isinstance(w, Tensor)
         x, w = x.reshape(-1, x.shape[-1]), w.t() if name_of(product.node) == "linear" else w
-        if options.kernels == "auto" and not vendor.beats_blas(x, w, bias):
+        by_template = _wants_template(eager, options)
+        if by_template and options.kernels == "auto" and not vendor.beats_blas(x, w, bias):
             raise Declined("the vendor's matmul was faster")
         x = x.view(*eager.shape[:-1], -1) if eager.dim() > 2 else x
-        out = torch.ops.tiles.matmul.default(x, w, bias, None, False, eager.dtype).view(eager.shape)
+        if by_template:
+            out = torch.ops.tiles.matmul.default(x, w, bias, None, False, eager.dtype)
+        else:
+            out = _on_the_cpu(x, w, bias, eager)
+        out = out.view(eager.shape)
     emitter.replace(product.node, out)
-    return Fusion("Triton template")
+    return Fusion("Triton template" if by_template else "CPU, columns shared")

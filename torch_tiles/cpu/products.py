@@ -1,7 +1,7 @@
-"""Batched products, on the faster of PyTorch's two CPU libraries.
+"""Products on the CPU, with two ways around MKL's slowness on AMD's processors.
 
-On AMD's processors with AVX-512, oneDNN is twice as fast as MKL, which `bmm` calls. But PyTorch
-gives it one matrix a call, so it only pays on large ones.
+With AVX-512, oneDNN is twice as fast. But PyTorch gives it one matrix a call, so it only pays on
+large ones. And MKL leaves threads idle on a product of few rows, though not on a batch of them.
 """
 
 from __future__ import annotations
@@ -14,15 +14,34 @@ from torch import Tensor
 
 ROWS = 512  # of a matrix that is multiplied alone, where there are that many
 _FEWEST_ROWS = 64
+_FEW_ROWS = 16
 _WORK_PER_THREAD = 3 << 21  # multiply-adds in a call
 _DEEPEST_SUM = 384  # oneDNN keeps one running sum, which past this breaks the accuracy rule
 
 
 @functools.cache
+def _is_mkl_on_amd() -> bool:
+    return torch.backends.mkl.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
+
+
+@functools.cache
 def _onednn_is_faster() -> bool:
-    cpu = torch.cpu.get_capabilities()
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and cpu.get("sse4a", False) and cpu.get("avx512_f", False)  # SSE4a is AMD's
+    has_avx512 = torch.cpu.get_capabilities().get("avx512_f", False)
+    return _is_mkl_on_amd() and has_avx512 and torch.backends.mkldnn.is_available()
+
+
+def column_shares(dtype: torch.dtype, rows: int, depth: int, columns: int) -> int:
+    """Among how many threads to share a CPU product's columns. 1 leaves it to the library."""
+    threads = torch.get_num_threads()
+    suits = dtype == torch.float32 and rows <= _FEW_ROWS and depth * columns >= threads << 17
+    counts = range(threads, threads // 2, -1) if suits and _is_mkl_on_amd() else ()
+    return next((count for count in counts if columns % count == 0), 1)
+
+
+def in_column_shares(x: Tensor, w: Tensor, shares: int) -> Tensor:
+    """`x @ w`, of two matrices."""
+    parts = torch.bmm(x.expand(shares, -1, -1), w.unflatten(1, (shares, -1)).transpose(0, 1))
+    return parts.transpose(0, 1).flatten(1)
 
 
 def go_alone(dtype: torch.dtype, rows: int, depth: int, columns: int) -> bool:

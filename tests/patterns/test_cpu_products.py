@@ -1,0 +1,53 @@
+"""Products of few rows on the CPU, whose columns are shared among the threads."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import inductor_ext
+import torch_tiles
+from tests.helpers import TRITON, assert_accurate, randn
+from tests.patterns.harness import assert_matches_eager
+from torch_tiles.cpu import products
+
+pytestmark = pytest.mark.skipif(TRITON, reason="the CPU route")
+
+
+@pytest.fixture(autouse=True)
+def three_threads_on_any_processor(monkeypatch):
+    monkeypatch.setattr(products, "_is_mkl_on_amd", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+def layer(x, weight, bias):
+    return F.linear(x, weight, bias)
+
+
+def by_op(x, weight, bias):
+    return torch_tiles.plane_vec_matmul(x, weight.T, bias)
+
+
+@pytest.mark.parametrize("lead", [(1,), (2, 3)], ids=str)
+@pytest.mark.parametrize("by_rows", [True, False])
+def test_accuracy_through_each_interface(lead, by_rows):
+    weight = randn(200, 3000) if by_rows else randn(3000, 200).T
+    args = randn(*lead, 3000) + 1, weight + 1, randn(200)
+    for function in (by_op, *(torch.compile(f, backend="tiles") for f in (layer, by_op))):
+        assert_accurate(function, layer, *args)
+
+
+def test_each_spelling_is_a_site_with_eagers_strides():
+    def f(x, w, bias):
+        return F.linear(x[0], w), torch.addmm(bias, x, w.T), x[::2, None] @ w.T, x.mm(w[:199].T)
+
+    args = randn(4, 3000), randn(300, 3000) / 55, randn(4, 1)
+    sites = inductor_ext.explain(f)(*args).sites
+    assert [site.kernel for site in sites] == ["CPU, columns shared"] * 3
+    assert_matches_eager(torch.compile(f, backend="tiles"), f, args)
+
+
+def test_training_and_autocast_are_left_alone():
+    args = randn(4, 3000), randn(300, 3000, grad=True), None
+    assert not inductor_ext.explain(layer)(*args).sites
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert not inductor_ext.explain(layer)(*args).sites
