@@ -1,4 +1,4 @@
-"""Offer our matmul for products with few rows or a long K."""
+"""Find the products that we multiply faster, and replace them."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from inductor_ext.match.reader import Declined
 from inductor_ext.match.state import example, is_builtin, is_plain, name_of
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion
+from inductor_ext.rewrite import cpu_matmul
 from inductor_ext.rewrite.emitter import Emitter
-from torch_tiles.cpu.products import column_shares, in_column_shares
 from torch_tiles.kernels.plan import known
 from torch_tiles.kernels.target import target_of
 from torch_tiles.ops.library import KERNEL_DTYPES
@@ -63,7 +63,7 @@ def find_products(graph: Graph, options: Options) -> Iterator[Product]:
         if w.dim() != 2 or x.dim() == 0 or not out.is_contiguous() or 0 in (x.numel(), w.numel()):
             continue
         stride = w.stride(1 if name_of(node) == "linear" else 0)
-        if _is_skinny(x, out) if by_template else _shares(x, stride, out) > 1:
+        if _is_skinny(x, out) if by_template else cpu_matmul.route(x, stride, out):
             yield product
 
 
@@ -77,23 +77,6 @@ def _is_skinny(x: Tensor, out: Tensor) -> bool:
     return known(rows <= _FEW_ROWS) or (small and known(x.shape[-1] >= _LONG))
 
 
-def _shares(x: Tensor, stride_along_k: int, out: Tensor) -> int:
-    """`column_shares`, if it suits a graph."""
-    sizes = math.prod(x.shape[:-1]), x.shape[-1], out.shape[-1]
-    if out.requires_grad or not all(isinstance(n, int) for n in sizes):
-        return 1
-    # Inductor sums a single row itself: quickly and accurately only along the weights' memory.
-    return column_shares(out.dtype, *sizes) if sizes[0] > 1 or known(stride_along_k == 1) else 1
-
-
-def _on_the_cpu(x: Tensor, w: Tensor, bias: Tensor | None, eager: Tensor) -> Tensor:
-    if w.dim() == 2 and (shares := _shares(x, w.stride(0), eager)) > 1:
-        out = in_column_shares(x.reshape(-1, x.shape[-1]), w, shares).view(*x.shape[:-1], -1)
-    else:
-        out = x @ w
-    return (out if bias is None else out + bias).contiguous()
-
-
 def open_cpu_products(graph: Graph, emitter: Emitter) -> None:
     """With no kernel and no given splits, our op would only add Python's time to BLAS's."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.tiles.matmul.default):
@@ -102,7 +85,7 @@ def open_cpu_products(graph: Graph, emitter: Emitter) -> None:
         if node.args[3] is None and is_usual and out.is_cpu and not target_of(out.device):
             with emitter.before(node, out.requires_grad):
                 x, w, bias = torch.fx.map_arg(node.args[:3], emitter.tensor)
-                result = _on_the_cpu(x, w, bias, out)
+                result = cpu_matmul.emit(x, w, bias, out)[0]
             emitter.replace(node, result)
             graph.erase_node(node)
 
@@ -121,9 +104,10 @@ def rewrite_product(product: Product, emitter: Emitter, options: Options) -> Fus
             raise Declined("the vendor's matmul was faster")
         x = x.view(*eager.shape[:-1], -1) if eager.dim() > 2 else x
         if by_template:
+            kernel = "Triton template"
             out = torch.ops.tiles.matmul.default(x, w, bias, None, False, eager.dtype)
         else:
-            out = _on_the_cpu(x, w, bias, eager)
+            out, kernel = cpu_matmul.emit(x, w, bias, eager)
         out = out.view(eager.shape)
     emitter.replace(product.node, out)
-    return Fusion("Triton template" if by_template else "CPU, columns shared")
+    return Fusion(kernel)

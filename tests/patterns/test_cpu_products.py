@@ -1,4 +1,4 @@
-"""Products of few rows on the CPU, whose columns are shared among the threads."""
+"""Products on the CPU: few rows with their columns shared among threads, and many on oneDNN."""
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(TRITON, reason="the CPU route")
 @pytest.fixture(autouse=True)
 def three_threads_on_any_processor(monkeypatch):
     monkeypatch.setattr(products, "_is_mkl_on_amd", lambda: True)
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
@@ -27,7 +28,7 @@ def by_op(x, weight, bias):
     return torch_tiles.plane_vec_matmul(x, weight.T, bias)
 
 
-@pytest.mark.parametrize("lead", [(1,), (2, 3)], ids=str)
+@pytest.mark.parametrize("lead", [(1,), (2, 3), (3, 111)], ids=str)
 @pytest.mark.parametrize("by_rows", [True, False])
 def test_accuracy_through_each_interface(lead, by_rows):
     weight = randn(200, 3000) if by_rows else randn(3000, 200).T
@@ -36,14 +37,22 @@ def test_accuracy_through_each_interface(lead, by_rows):
         assert_accurate(function, layer, *args)
 
 
-def test_each_spelling_is_a_site_with_eagers_strides():
+@pytest.mark.parametrize("rows, kernel", [(4, "CPU, columns shared"), (500, "CPU, oneDNN")])
+def test_each_spelling_is_a_site_with_eagers_strides(rows, kernel):
     def f(x, w, bias):
-        return F.linear(x[0], w), torch.addmm(bias, x, w.T), x[::2, None] @ w.T, x.mm(w[:199].T)
+        return F.linear(x, w), torch.addmm(bias, x, w.T), x[::2, None] @ w.T, x.mm(w[:7].T)
 
-    args = randn(4, 3000), randn(300, 3000) / 55, randn(4, 1)
+    args = randn(3000, rows).T, randn(300, 6000)[:, ::2] / 55, randn(rows, 1)
     sites = inductor_ext.explain(f)(*args).sites
-    assert [site.kernel for site in sites] == ["CPU, columns shared"] * 3
+    assert [site.kernel for site in sites] == [kernel] * 3
     assert_matches_eager(torch.compile(f, backend="tiles"), f, args)
+
+
+def test_one_graph_serves_every_number_of_rows():
+    compiled, weight = torch.compile(layer, backend="tiles", dynamic=True), randn(300, 700)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (500, 5, 40):
+            assert_accurate(compiled, layer, randn(rows, 700), weight, randn(300))
 
 
 def test_training_and_autocast_are_left_alone():

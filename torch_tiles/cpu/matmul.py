@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu.products import column_shares, in_column_shares
+from torch_tiles.cpu import products
 from torch_tiles.score.expr import wide
 
 _ROWS, _DEPTH = 16, 64
@@ -25,8 +25,10 @@ def matmul(
         out = x.to(wide(x.dtype)) @ w.to(wide(x.dtype))
     elif x.shape[:2] != (1, 1):
         out = x @ w
-    elif x.is_cpu and (shares := column_shares(dtype, x.shape[2], *w.shape[2:])) > 1:
-        out = in_column_shares(x[0, 0], w[0, 0], shares)[None, None]
+    elif x.is_cpu and products.go_alone(dtype, x.shape[2], *w.shape[2:]):
+        out = products.product(x[0], w[0], alone=True)[None]
+    elif x.is_cpu and (shares := products.column_shares(dtype, x.shape[2], *w.shape[2:])) > 1:
+        out = products.in_column_shares(x[0, 0], w[0, 0], shares)[None, None]
     elif bias is None or bias.dtype != dtype:
         out = (x[0, 0] @ w[0, 0])[None, None]
     else:

@@ -16,7 +16,7 @@ ROWS = 512  # of a matrix that is multiplied alone, where there are that many
 _FEWEST_ROWS = 64
 _FEW_ROWS = 16
 _WORK_PER_THREAD = 3 << 21  # multiply-adds in a call
-_DEEPEST_SUM = 384  # oneDNN keeps one running sum, which past this breaks the accuracy rule
+_DEEPEST_SUM = 320  # oneDNN keeps one running sum, which past this breaks the accuracy rule
 
 
 @functools.cache
@@ -46,7 +46,8 @@ def in_column_shares(x: Tensor, w: Tensor, shares: int) -> Tensor:
 
 def go_alone(dtype: torch.dtype, rows: int, depth: int, columns: int) -> bool:
     """Whether such matrices, on the CPU, are best multiplied one at a time."""
-    large = min(rows, ROWS) * depth * columns >= _WORK_PER_THREAD * torch.get_num_threads()
+    work = min(rows, ROWS) * min(depth, _DEEPEST_SUM) * columns
+    large = work >= _WORK_PER_THREAD * torch.get_num_threads()
     suits = large and rows >= _FEWEST_ROWS and dtype == torch.float32
     return suits and _onednn_is_faster() and bool(torch.backends.mkldnn.enabled)
 
@@ -70,7 +71,10 @@ def _scaled_linear(x: Tensor, weight: Tensor, factor: float) -> Tensor:
         out = _linear(x, weight)
     else:
         step = math.ceil(depth / math.ceil(depth / _DEEPEST_SUM) / 16) * 16
-        out = functools.reduce(Tensor.add_, map(_linear, x.split(step, 2), weight.split(step, 1)))
+        first, *others = zip(x.split(step, 2), weight.split(step, 1))
+        out = _linear(*first)
+        for run in others:
+            out += _linear(*run)
     return out if factor == 1 else out.mul_(factor)
 
 
