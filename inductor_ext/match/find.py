@@ -42,8 +42,12 @@ def reason_for(error: Exception) -> str:
     return f"internal error: {error!r}"
 
 
+def takes_higher_derivatives(graph: Graph) -> bool:
+    return any(name_of(node) in _HIGHER_DERIVATIVES for node in graph.nodes)
+
+
 def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[Site | Unfused]:
-    differentiates = any(name_of(node) in _HIGHER_DERIVATIVES for node in graph.nodes)
+    differentiates = takes_higher_derivatives(graph)
     for node in graph.nodes:
         is_sdpa = name_of(node) == "scaled_dot_product_attention"
         if node not in reader.live or not (is_sdpa or may_be_softmax(node)):

@@ -32,12 +32,15 @@ def route(x: Tensor, stride_along_k: int, eager: Tensor) -> str:
 
 
 def emit(x: Tensor, w: Tensor, bias: Tensor | None, eager: Tensor) -> tuple[Tensor, str]:
-    """The result and its route. The bias is left for Inductor to fuse with what follows."""
+    """The result, and its route."""
     way = route(x, w.stride(0), eager) if w.dim() == 2 else ""
-    if way == _ONEDNN:
+    if way == _ONEDNN:  # with the bias, which would be one more kernel to compile
         rows = x.reshape(1, 1, -1, x.shape[-1])
-        out = relayed_matmul(rows, w[None, None], None, None, False, x.dtype).view(eager.shape)
-    elif way == _SHARED:
+        if bias is not None:
+            bias = bias.expand(eager.shape).reshape(*rows.shape[:3], -1)
+        out = relayed_matmul(rows, w[None, None], bias, None, False, x.dtype)
+        return out.view(eager.shape), way
+    if way == _SHARED:
         shares = products.column_shares(x.dtype, *_sizes(x, eager))
         out = products.in_column_shares(x.reshape(-1, x.shape[-1]), w, shares).view(eager.shape)
     else:

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from inductor_ext import vendor
+from inductor_ext.match.find import takes_higher_derivatives
 from inductor_ext.match.reader import Declined
 from inductor_ext.match.state import example, is_builtin, is_plain, name_of
 from inductor_ext.options import Options
@@ -39,7 +40,7 @@ class Product(NamedTuple):
 
 
 def find_products(graph: Graph, options: Options) -> Iterator[Product]:
-    for node in list(graph.nodes):
+    for node in [] if takes_higher_derivatives(graph) else list(graph.nodes):
         names, out = _ARGUMENTS.get(name_of(node)), example(node)
         if (
             not names

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import inductor_ext
 import torch_tiles
@@ -60,3 +61,16 @@ def test_training_and_autocast_are_left_alone():
     assert not inductor_ext.explain(layer)(*args).sites
     with torch.no_grad(), torch.autocast("cpu"):
         assert not inductor_ext.explain(layer)(*args).sites
+
+
+def test_forward_mode_and_vmap():
+    def dual(x, weight):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(F.linear(forward_ad.make_dual(x, x * 2), weight))[1]
+
+    def mapped(x, weight):
+        return torch.vmap(F.linear, (0, None))(x.expand(2, -1, -1), weight)
+
+    for f in (dual, mapped):
+        args = randn(500, 700), randn(300, 700) / 26
+        assert_matches_eager(torch.compile(f, backend="tiles"), f, args)

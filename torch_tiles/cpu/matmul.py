@@ -33,7 +33,11 @@ def matmul(
         out = (x[0, 0] @ w[0, 0])[None, None]
     else:
         return torch.addmm(bias[0, 0], x[0, 0], w[0, 0])[None, None]
-    return (out if bias is None else out + bias).to(dtype).contiguous()
+    return (out if bias is None else _plus(out, bias)).to(dtype).contiguous()
+
+
+def _plus(out: Tensor, bias: Tensor) -> Tensor:
+    return out.add_(bias) if bias.dtype == out.dtype else out + bias
 
 
 def _in_runs(x: Tensor, w: Tensor, splits: int, interleaved: bool) -> Tensor:
