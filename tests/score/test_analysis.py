@@ -110,3 +110,11 @@ def test_derivatives(name):
         [evaluate(g, box, score=x, upstream=upstream) for g in gradients(root, leaves)],
         list(wanted),
     )
+
+
+@pytest.mark.parametrize("largest", [0.18, 0.44, 0.77, 3.0])
+def test_tanh_in_place_is_exact_to_float32(largest):
+    x = torch.linspace(-largest, largest, 1 << 16).view(1, 1, 256, 256)
+    box = Box.whole(x.shape, (), (), x.device)
+    found = evaluate(E.apply("tanh", E.score()), box, consume="score", score=x.clone())
+    torch.testing.assert_close(found.double(), x.double().tanh(), rtol=2**-22, atol=0)

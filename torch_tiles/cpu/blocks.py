@@ -102,7 +102,7 @@ class Site(NamedTuple):
                 and self.goes_alone(rows, keys)
             ):
                 return rows
-        return TILE if keys < 7 * TILE else 2 * TILE
+        return TILE if keys <= 3 * TILE else 2 * TILE
 
     def blocks_over_all_keys(self, box: Box) -> Iterator[Band]:
         return self.cut(Band(box, [Piece(slice(0, self.key.shape[2]), False)]))

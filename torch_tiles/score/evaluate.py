@@ -17,6 +17,7 @@ from torch_tiles.score.spans import depends_on_lag_alone
 from torch_tiles.score.tile_states import TILE
 
 _MOST_REMEMBERED = 1 << 16  # elements
+_TANH_REACH = {5: 0.035, 7: 0.2, 9: 0.6}  # a last term, and the largest square that it is exact for
 _IN_PLACE = {"add", "sub", "mul", "div", "tanh", "exp", "sigmoid"}
 
 
@@ -108,10 +109,12 @@ def _tanh_(x: Tensor) -> Tensor:
     if not x.is_cpu or x.dtype != torch.float32 or x.numel() < 1 << 14:
         return x.tanh_()
     square = x * x
-    if not square.max() <= 0.6:
+    largest = square.max().item()
+    last = next((term for term, reach in _TANH_REACH.items() if largest <= reach), None)
+    if last is None:
         return x.tanh_()
-    rest = torch.add(x.new_full((), 7.0), square, alpha=1 / 9)
-    for term in (5.0, 3.0, 1.0):
+    rest = torch.add(x.new_full((), last - 2), square, alpha=1 / last)
+    for term in range(last - 4, 0, -2):
         torch.addcdiv(x.new_full((), term), square, rest, out=rest)
     return x.div_(rest)
 
