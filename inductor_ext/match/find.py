@@ -38,7 +38,7 @@ def reason_for(error: Exception) -> str:
         return str(error)
     if isinstance(error, Unsupported):
         return f"the score involves {error}"
-    log.exception("a fault in torch-tiles left an attention site unfused")
+    log.exception("a fault in torch-tiles left a site unfused")
     return f"internal error: {error!r}"
 
 

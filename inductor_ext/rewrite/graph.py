@@ -11,13 +11,15 @@ from torch.fx import Graph, GraphModule, Node
 from inductor_ext.match import state
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.find import Unfused, find_sites, reason_for
+from inductor_ext.match.products import find_products
 from inductor_ext.match.reader import Reader
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion, SiteReport, source_of
+from inductor_ext.rewrite import cpu_matmul
 from inductor_ext.rewrite.attention import AttentionRewriter
 from inductor_ext.rewrite.division import floor_truncated_divisions
 from inductor_ext.rewrite.emitter import Emitter
-from inductor_ext.rewrite.matmul import find_products, open_cpu_products, rewrite_product
+from inductor_ext.rewrite.matmul import rewrite_product, suits_template
 from inductor_ext.rewrite.multihead import inline_multihead_attention
 
 log = logging.getLogger(__name__)
@@ -49,13 +51,15 @@ def rewrite_graph(
         else:
             attempt("attention", site.anchor, functools.partial(rewriter.rewrite, site))
     _remove_unused(graph, reader, list(emitter.replaced))
-    for product in find_products(graph, options):
-        attempt(
-            "matmul", product.node, functools.partial(rewrite_product, product, emitter, options)
-        )
+    for product in find_products(graph):
+        if suits_template(product, options):
+            rewrite = functools.partial(rewrite_product, product, emitter, options)
+            attempt("matmul", product.node, rewrite)
+        else:
+            cpu_matmul.respell(product, emitter)
     _remove_unused(graph, reader, list(emitter.replaced))
     if options.kernels == "auto":
-        open_cpu_products(graph, emitter)
+        cpu_matmul.open_ops(graph, emitter)
     module.recompile()
     for _, report in reports:
         log.debug("%s at %s: %s", report.kind, report.source, report.reason or report.kernel)

@@ -21,6 +21,12 @@ def three_threads_on_any_processor(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
+@pytest.fixture
+def ways(caplog):
+    caplog.set_level("DEBUG", "inductor_ext.rewrite.cpu_matmul")
+    return lambda: [r.args[-1] for r in caplog.records if r.name.endswith("cpu_matmul")]
+
+
 def layer(x, weight, bias):
     return F.linear(x, weight, bias)
 
@@ -38,15 +44,14 @@ def test_accuracy_through_each_interface(lead, by_rows):
         assert_accurate(function, layer, *args)
 
 
-@pytest.mark.parametrize("rows, kernel", [(4, "CPU, columns shared"), (500, "CPU, oneDNN")])
-def test_each_spelling_is_a_site_with_eagers_strides(rows, kernel):
+@pytest.mark.parametrize("rows, kernel", [(4, "columns shared"), (500, "oneDNN")])
+def test_each_spelling_keeps_eagers_strides(rows, kernel, ways):
     def f(x, w, bias):
         return F.linear(x, w), torch.addmm(bias, x, w.T), x[::2, None] @ w.T, x.mm(w[:7].T)
 
     args = randn(3000, rows).T, randn(300, 6000)[:, ::2] / 55, randn(rows, 1)
-    sites = inductor_ext.explain(f)(*args).sites
-    assert [site.kernel for site in sites] == [kernel] * 3
     assert_matches_eager(torch.compile(f, backend="tiles"), f, args)
+    assert ways() == [kernel] * 3
 
 
 def test_one_graph_serves_every_number_of_rows():
@@ -56,11 +61,16 @@ def test_one_graph_serves_every_number_of_rows():
             assert_accurate(compiled, layer, randn(rows, 700), weight, randn(300))
 
 
-def test_training_and_autocast_are_left_alone():
+def test_training_and_autocast_are_left_alone(ways):
     args = randn(4, 3000), randn(300, 3000, grad=True), None
-    assert not inductor_ext.explain(layer)(*args).sites
+    compiled = torch.compile(layer, backend="tiles")
+    compiled(*args)
     with torch.no_grad(), torch.autocast("cpu"):
+        compiled(*args)
+    assert not ways()
+    with torch.no_grad():
         assert not inductor_ext.explain(layer)(*args).sites
+    assert ways() == ["columns shared"]
 
 
 def test_forward_mode_and_vmap():

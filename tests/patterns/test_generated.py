@@ -129,8 +129,13 @@ def test_generated_programs_match_eager(source, data):
         outcomes["refused by eager"] += 1
         return
     compiled, sites = rewritten(scope["f"], kernels, dynamic=data.draw(st.integers(0, 9)) == 9)
-    with on_onednn(data.draw(st.booleans())):
-        assert_matches_eager(compiled, scope["f"], args, unit=1.0)
+    try:
+        with on_onednn(data.draw(st.booleans())):
+            assert_matches_eager(compiled, scope["f"], args, unit=1.0)
+    except torch._dynamo.exc.TorchRuntimeError:  # before any backend: mixed dtypes, when empty
+        assert not all(x.numel() for x in args)
+        outcomes["refused by Dynamo"] += 1
+        return
     outcomes["fused" if any(site.fused for site in sites) else "left alone"] += 1
 
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import blocks, fused
+from torch_tiles.cpu import blocks, fused, turns
 from torch_tiles.cpu.bands import Band
 from torch_tiles.cpu.blocks import Parts, Result, Site
 from torch_tiles.cpu.products import product
@@ -66,11 +66,11 @@ def _add_sinks(sinks: Tensor, nan_rows: bool, results: Result) -> None:
 
 def _attend_block(site: Site, block: Band, parts: Parts | None, results: Result) -> None:
     per_row = results[0], results[1][..., None], results[2][..., None]
-    for turn in blocks.turns(site, block, parts, *per_row):
+    for turn in turns.turns_of(site, block, parts, *per_row):
         out, m, l = turn.rows
-        logits = blocks.logits_of(site, turn, parts)
+        logits = turns.logits_of(site, turn, parts)
         shift = m.copy_(logits.amax(3, keepdim=True)).nan_to_num(math.nan, math.inf, 0.0)
-        weights = blocks.exponentiate(logits, shift)
+        weights = turns.exponentiate(logits, shift)
         total = torch.sum(weights, 3, keepdim=True, out=l)
         if turn.weight is not None:
             weights *= turn.weight

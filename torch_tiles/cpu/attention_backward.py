@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import blocks
+from torch_tiles.cpu import blocks, turns
 from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Parts, Site, Turn, unfolded
+from torch_tiles.cpu.blocks import Parts, Site
 from torch_tiles.cpu.products import product
+from torch_tiles.cpu.turns import Turn, unfolded
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients, learned_table, varies_along
 from torch_tiles.score.evaluate import Box, evaluate, lag_window
@@ -72,7 +73,7 @@ def _add_along_keys(site: Site, block: Band, total: Tensor, part: Tensor) -> Non
 
 
 def _add_block(site: Site, block: Band, parts: Parts | None, rows: Rows, sums: Sums) -> None:
-    for turn in blocks.turns(site, block, parts, *(x for x in rows if x is not None)):
+    for turn in turns.turns_of(site, block, parts, *(x for x in rows if x is not None)):
         _add_turn(site, turn, parts, sums)
 
 
@@ -80,7 +81,7 @@ def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
     block, alone, query, key, value, weight = turn[:6]
     rows, score = Rows(*turn.rows), site.program.score
     d_out = rows.d_out.reshape(*query.shape[:2], -1)
-    weights = blocks.exponentiate(blocks.logits_of(site, turn, parts), rows.shift)
+    weights = turns.exponentiate(turns.logits_of(site, turn, parts), rows.shift)
     d_scores = product(d_out, value.mT, alone=alone)
     upstream = unfolded(d_scores, block)
     (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
@@ -106,7 +107,7 @@ def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
             gradient = evaluate(d_table, box, consume="", **leaves).expand_as(leaves["upstream"])
             _add_to_table(table, total, gradient, box)
     d_product, factor = split_factor(d_product)
-    blocks.apply_in_place(d_product, block, upstream, "upstream", **given)
+    turns.apply_in_place(d_product, block, upstream, "upstream", **given)
     if sums.query is not None:
         d_query = product(d_scores, key, factor, alone)
         sums.query[block.box.slices[:3]].add_(unfolded(d_query, block))

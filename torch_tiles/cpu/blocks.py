@@ -1,27 +1,25 @@
-"""What the forward and the backward do alike: cut bands into blocks, and make a block's logits."""
+"""A call's operands, and how its bands are cut into blocks that stay in cache."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_tiles.cpu import bands, products
 from torch_tiles.cpu.bands import Band, Piece
-from torch_tiles.cpu.products import product
 from torch_tiles.score import expr as E
-from torch_tiles.score.evaluate import Box, evaluate
+from torch_tiles.score.evaluate import Box
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import as_scale_and_bias, masking_of, slope
 from torch_tiles.score.program import Program
 from torch_tiles.score.tile_states import TILE
 
-_LOG2E = math.log2(math.e)
-_BLOCK_SCORES = 1 << 22  # so that a block's passes stay in cache
+_BLOCK_SCORES = 1 << 22
 
 Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
 
@@ -96,11 +94,8 @@ class Site(NamedTuple):
     def _height(self, keys: int) -> int:
         """Taller bands multiply faster, but see more keys that only some of their rows need."""
         for rows in (products.ROWS, products.ROWS // 2):
-            if (
-                self.group * rows <= products.ROWS
-                and keys >= 3 * rows
-                and self.goes_alone(rows, keys)
-            ):
+            fits = self.group * rows <= products.ROWS and keys >= 3 * rows
+            if fits and self.goes_alone(rows, keys):
                 return rows
         return TILE if keys <= 3 * TILE else 2 * TILE
 
@@ -148,92 +143,6 @@ class Site(NamedTuple):
 
 def steps(whole: slice, step: int) -> Iterator[slice]:
     return (slice(i, min(i + step, whole.stop)) for i in range(whole.start, whole.stop, step))
-
-
-def unfolded(x: Tensor, block: Band) -> Tensor:
-    """The inverse of `Site.by_rows`."""
-    return x.view(*(part.stop - part.start for part in block.box.slices[:3]), x.shape[2])
-
-
-def apply_in_place(root: Expr, block: Band, target: Tensor, leaf: str, **others: Tensor) -> None:
-    """Overwrite `target`, which holds `leaf` for the block, with `root`."""
-    for keys, columns in block.placed(block.runs()):
-        part = target[..., columns]
-        given = {name: x[..., columns] for name, x in others.items()}
-        result = evaluate(root, block.box.along(3, keys), consume=leaf, **{leaf: part, **given})
-        if result is not part:
-            part.copy_(result)
-
-
-def weight_of(site: Site, block: Band) -> Tensor | None:
-    root = site.program.weight
-    if root is None:
-        return None
-    parts = [evaluate(root, block.box.along(3, run)) for run in block.runs()]
-    return torch.cat(parts, 3) if len(parts) > 1 and "k" in root.reads else parts[0]
-
-
-class Turn(NamedTuple):
-    """A block, or one matrix of it, with its operands."""
-
-    block: Band
-    alone: bool  # see `product`
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    weight: Tensor | None
-    biases: list[tuple[slice, Tensor]]  # each for a range of columns
-    rows: list[Tensor]  # its part of what `turns` was given
-
-
-def turns(site: Site, block: Band, parts: Parts | None, *per_row: Tensor) -> Iterator[Turn]:
-    """What the heads have in common is evaluated once."""
-    entries, heads, rows, _ = block.box.slices
-    alone = entries.stop - entries.start == 1 and site.goes_alone(
-        rows.stop - rows.start, block.width
-    )
-    each = list(steps(heads, site.group)) if alone else [heads]
-
-    def split(x: Tensor | None, axis: int = 1) -> Sequence[Any]:
-        shared = x is None or len(each) == 1 or x.shape[axis] == 1
-        return [x] * len(each) if x is None or shared else x.chunk(len(each), axis)
-
-    biases = []
-    for piece, (keys, columns) in zip(block.pieces, block.placed([p.keys for p in block.pieces])):
-        if parts and not is_zero(bias := parts.full_bias if piece.full else parts.partial_bias):
-            biases.append([(columns, x) for x in split(evaluate(bias, block.box.along(3, keys)))])
-    operands = site.by_rows(site.query, block), *(site.by_keys(x, block) for x in site[1:3])
-    shares = zip(
-        each,
-        *(split(x, 0) for x in operands),
-        split(weight_of(site, block)),
-        *biases,
-        *(split(x[block.box.slices[:3]]) for x in per_row),
-    )
-    for own, query, key, value, weight, *rest in shares:
-        part = Band(block.box.along(1, own), block.pieces)
-        yield Turn(part, alone, query, key, value, weight, rest[: len(biases)], rest[len(biases) :])
-
-
-def logits_of(site: Site, turn: Turn, parts: Parts | None) -> Tensor:
-    """Shaped as the turn's block. Without `parts`, partial tiles run the whole program."""
-    block, scale = turn.block, parts.scale if parts else 1.0
-    logits = unfolded(product(turn.query, turn.key.mT, scale, turn.alone), block)
-    if parts and parts.body:
-        apply_in_place(parts.body, block, logits, "score")
-    for columns, bias in turn.biases:
-        logits[..., columns].add_(bias)
-    if not parts:
-        placed = block.placed([piece.keys for piece in block.pieces])
-        for piece, (_, columns) in zip(block.pieces, placed):
-            root = masking_of(site.program.score).inner if piece.full else site.program.score
-            apply_in_place(root, Band(block.box, [piece]), logits[..., columns], "score")
-    return logits
-
-
-def exponentiate(logits: Tensor, shift: Tensor) -> Tensor:
-    """In place. `exp2` is twice as fast as `exp`, and ten times on hidden keys."""
-    return logits.sub_(shift).mul_(_LOG2E).exp2_()
 
 
 def flagged_boxes(flags: Tensor, box: Box) -> Iterator[Box]:
