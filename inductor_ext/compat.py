@@ -51,6 +51,7 @@ def quick_stride_analysis() -> Iterator[None]:
     thorough = home.stride_at
 
     def stride_at(index: sympy.Expr, var: sympy.Symbol) -> sympy.Expr:
+        index = sympy.sympify(index)  # 2.11 passes an int here, and then fails on it
         if sum(1 for _ in sympy.preorder_traversal(index)) <= _LONGEST_SIMPLIFIED:
             return thorough(index, var)
         return (

@@ -16,7 +16,12 @@ GREEDY = dict(
 @pytest.mark.once
 @pytest.mark.parametrize(
     "spelling, cache",
-    [("eager", "static"), ("sdpa", "static"), ("eager", "dynamic"), ("sdpa", "dynamic")],
+    [
+        ("eager", "static"),
+        ("sdpa", "static"),
+        ("eager", "dynamic"),
+        pytest.param("sdpa", "dynamic", marks=pytest.mark.smoke),
+    ],
 )
 def test_generation_gives_eagers_tokens_without_a_recompile_per_token(spelling, cache):
     model, inputs = build("LlamaForCausalLM", spelling, num_hidden_layers=1), batch()

@@ -131,7 +131,7 @@ def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
     if e.op == "lag":
         return box.positions(3) - box.positions(2) + args[0]
     if e.op in E.LOADS:
-        return box.captures[e.value][tuple(arg.view(arg.shape or [1] * 4) for arg in args)]
+        return _gather(e, [arg.view(arg.shape or [1] * 4) for arg in args], box)
     if e.op == "cast":
         return args[0].to(e.held_as)
     if e.op in ("tile_min", "tile_max"):
@@ -140,6 +140,22 @@ def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
         held = torch.int64 if any(x.held_as == torch.int64 for x in (e, *e.args)) else torch.int32
         args = [arg if arg.dtype in (torch.bool, held) else arg.to(held) for arg in args]
     return OPERATIONS[e.op].torch(*args)
+
+
+def _gather(load: Expr, index: list[Tensor], box: Box) -> Tensor:
+    """Under dynamic shapes, plain positions are checked ahead by `narrow`, and not one by one.
+
+    Inductor 2.11 miscompiles that check where a mask also compares the position.
+    """
+    capture = box.captures[load.value]
+    if all(isinstance(n, int) for n in capture.shape):
+        return capture[tuple(index)]
+    for dim, i in enumerate(load.args):
+        if i in E.AXES:
+            capture = capture.narrow(dim, 0, box.slices[E.AXES.index(i)].stop)
+        else:
+            index[dim] = torch.arange(capture.shape[dim], device=box.device)[index[dim]]
+    return torch.ops.aten._unsafe_index(capture, index)
 
 
 @functools.lru_cache(4096)
