@@ -43,7 +43,7 @@ def main() -> None:
             xlabel="times faster than stock torch.compile",
         )
         panel.set_yticks(range(len(groups)), list(groups))
-        panel.margins(x=0.15)
+        panel.margins(x=0.2)
         panel.xaxis.set_major_formatter("{x:g}")
         panel.invert_yaxis()
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
