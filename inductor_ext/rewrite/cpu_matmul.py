@@ -32,7 +32,7 @@ def respell(product: Product, emitter: Emitter) -> None:
         return
     try:
         with emitter.before(product.node, training=False):
-            out = _emit(*operands(product, emitter), eager)
+            out = _emit(way, *operands(product, emitter), eager)
         emitter.replace(product.node, out)
     except Exception as error:  # a product that is left alone is still right
         way = reason_for(error)
@@ -47,7 +47,8 @@ def open_ops(graph: Graph, emitter: Emitter) -> None:
         if node.args[3] is None and is_usual and out.is_cpu and not target_of(out.device):
             with emitter.before(node, out.requires_grad):
                 x, w, bias = torch.fx.map_arg(node.args[:3], emitter.tensor)
-                result = _emit(x, w, bias, out)
+                way = _route(x, w.stride(0), out) if w.dim() == 2 else ""
+                result = _emit(way, x, w, bias, out)
             emitter.replace(node, result)
             graph.erase_node(node)
 
@@ -70,8 +71,7 @@ def _route(x: Tensor, stride_along_k: int, eager: Tensor) -> str:
     return _SHARED if suits and products.column_shares(eager.dtype, *sizes) > 1 else ""
 
 
-def _emit(x: Tensor, w: Tensor, bias: Tensor | None, eager: Tensor) -> Tensor:
-    way = _route(x, w.stride(0), eager) if w.dim() == 2 else ""
+def _emit(way: str, x: Tensor, w: Tensor, bias: Tensor | None, eager: Tensor) -> Tensor:
     if way == _ONEDNN:  # with the bias, which would be one more kernel to compile
         rows = x.reshape(1, 1, -1, x.shape[-1])
         if bias is not None:
