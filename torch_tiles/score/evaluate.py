@@ -13,12 +13,12 @@ from torch import Tensor
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.operations import OPERATIONS
+from torch_tiles.score.soft_cap import soft_cap_, with_soft_caps
 from torch_tiles.score.spans import depends_on_lag_alone
 from torch_tiles.score.tile_states import TILE
 
 _MOST_REMEMBERED = 1 << 16  # elements
-_TANH_REACH = {5: 0.035, 7: 0.2, 9: 0.6}  # a last term, and the largest square that it is exact for
-_IN_PLACE = {"add", "sub", "mul", "div", "tanh", "exp", "sigmoid"}
+_IN_PLACE = {"add", "sub", "mul", "div", "tanh", "exp", "sigmoid", "soft_cap"}
 
 
 class Box(NamedTuple):
@@ -61,7 +61,8 @@ def _run(root: Expr, box: Box, consume: str, leaves: dict[str, Tensor]) -> Tenso
             values[e] = _remembered(e, box)
         elif kind == "may overwrite" and consume in e.args[0].reads:
             first, *rest = (values[arg] for arg in e.args)
-            values[e] = _tanh_(first) if e.op == "tanh" else getattr(first, f"{e.op}_")(*rest)
+            capped = e.op == "soft_cap"
+            values[e] = soft_cap_(first, *e.value) if capped else getattr(first, f"{e.op}_")(*rest)
         else:
             values[e] = _compute(e, values, box)
     return values[e]
@@ -89,7 +90,7 @@ def _schedule(root: Expr, remembers: bool) -> list[tuple[Expr, str]]:
     def repeats(e: Expr) -> bool:
         return remembers and e.reads <= {"q", "k", "size"} and depends_on_lag_alone(e)
 
-    root = E.without_narrow(root)
+    root = with_soft_caps(E.without_narrow(root)) if remembers else E.without_narrow(root)
     uses = collections.Counter([root])
     for e in reversed(order := E.walk(root)):
         if uses[e] and not repeats(e) and not _is_window(e):
@@ -101,22 +102,6 @@ def _schedule(root: Expr, remembers: bool) -> list[tuple[Expr, str]]:
         return "repeats" if repeats(e) else ""
 
     return [(e, kind(e)) for e in order if uses[e]]
-
-
-def _tanh_(x: Tensor) -> Tensor:
-    """Soft-capping mostly sees small values, where Lambert's continued fraction is exact to
-    float32 within five terms, and twice as fast as `tanh` on a CPU."""
-    if not x.is_cpu or x.dtype != torch.float32 or x.numel() < 1 << 14:
-        return x.tanh_()
-    square = x * x
-    largest = square.max().item()
-    last = next((term for term, reach in _TANH_REACH.items() if largest <= reach), None)
-    if last is None:
-        return x.tanh_()
-    rest = torch.add(x.new_full((), last - 2), square, alpha=1 / last)
-    for term in range(last - 4, 0, -2):
-        torch.addcdiv(x.new_full((), term), square, rest, out=rest)
-    return x.div_(rest)
 
 
 def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
@@ -132,6 +117,8 @@ def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
         return box.positions(3) - box.positions(2) + args[0]
     if e.op in E.LOADS:
         return _gather(e, [arg.view(arg.shape or [1] * 4) for arg in args], box)
+    if e.op == "soft_cap":
+        return soft_cap_(args[0].clone(), *e.value)
     if e.op == "cast":
         return args[0].to(e.held_as)
     if e.op in ("tile_min", "tile_max"):
