@@ -13,6 +13,7 @@ from torch_tiles.cpu import attention as cpu
 from torch_tiles.cpu import attention_backward as cpu_backward
 from torch_tiles.cpu import bands
 from torch_tiles.cpu.blocks import Result, Site
+from torch_tiles.cpu.positions import with_counted_positions
 from torch_tiles.kernels.plan import hint, known
 from torch_tiles.kernels.target import target_of
 from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, fold_into_batch
@@ -113,7 +114,7 @@ def _allocate(
 def _portable(*args: Any) -> Result:
     query, key, value, program, captures, sizes, states, sinks, _, exact_state = args
     results = _allocate(*args)
-    site = Site(query, key, value, parse(program), captures, sizes, states)
+    site = with_counted_positions(Site(query, key, value, parse(program), captures, sizes, states))
     cpu.attention(site, sinks, exact_state, results)
     return results
 
@@ -187,7 +188,7 @@ def _like(x: Tensor) -> Tensor:
 def _portable_gradients(*args: Any) -> list[Tensor]:
     d_out, d_l, _, m, l, query, key, value, program, captures, sizes, states = args[:12]
     learned, want_query, want_keys = args[12:]
-    site = Site(query, key, value, parse(program), captures, sizes, states)
+    site = with_counted_positions(Site(query, key, value, parse(program), captures, sizes, states))
     results = _allocate_gradients(*args)
     totals = [x.zero_().to(site.dtype) for x in results]
     sums = cpu_backward.Sums(
