@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tiles.cpu import products
+from torch_tiles.cpu.products import Way
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETING else "cpu"
@@ -29,9 +30,13 @@ def qkv(rows=70, keys=150, size=32, lead=(2, 2), **options):
     return [randn(*lead, n, size, **options) for n in (rows, keys, keys)]
 
 
-def on_onednn(wanted=True):
-    """The CPU route multiplies float32 matrices one at a time, at any size and on any processor."""
-    return mock.patch.object(products, "go_alone", lambda dtype, *_: wanted and dtype.itemsize == 4)
+def multiplying(way):
+    """The CPU route multiplies float32 matrices that way, at any size and on any processor."""
+
+    def only(own):
+        return lambda dtype, *sizes: way is own and dtype == torch.float32 and all(sizes)
+
+    return mock.patch.multiple(products, go_alone=only(Way.ALONE), go_grouped=only(Way.GROUPED))
 
 
 def observe(function, args):

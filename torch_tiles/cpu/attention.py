@@ -74,7 +74,7 @@ def _attend_block(site: Site, block: Band, parts: Parts | None, results: Result)
         total = torch.sum(weights, 3, keepdim=True, out=l)
         if turn.weight is not None:
             weights *= turn.weight
-        acc = product(weights.view(*turn.query.shape[:2], -1), turn.value, alone=turn.alone)
+        acc = product(weights.view(*turn.query.shape[:2], -1), turn.value, way=turn.way)
         divisor = total if site.program.nan_rows else total.clamp(min=torch.finfo(l.dtype).tiny)
         torch.div(acc.view(out.shape), divisor, out=out)
 

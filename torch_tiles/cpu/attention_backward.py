@@ -78,11 +78,11 @@ def _add_block(site: Site, block: Band, parts: Parts | None, rows: Rows, sums: S
 
 
 def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
-    block, alone, query, key, value, weight = turn[:6]
+    block, way, query, key, value, weight = turn[:6]
     rows, score = Rows(*turn.rows), site.program.score
     d_out = rows.d_out.reshape(*query.shape[:2], -1)
     weights = turns.exponentiate(turns.logits_of(site, turn, parts), rows.shift)
-    d_scores = product(d_out, value.mT, alone=alone)
+    d_scores = product(d_out, value.mT, way=way)
     upstream = unfolded(d_scores, block)
     (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
     # Summed from these very terms, not from the output, so that it cancels against them.
@@ -93,13 +93,13 @@ def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
     upstream.addcmul_(weights, delta * rows.normaliser, value=-1)
     if sums.value is not None:
         weights = (weights if weight is None else weights.mul_(weight)).view(d_scores.shape)
-        _add_along_keys(site, block, sums.value, product(weights.mT, d_out, alone=alone))
+        _add_along_keys(site, block, sums.value, product(weights.mT, d_out, way=way))
 
     # A hidden key has no weight, so its upstream is zero whatever the mask's derivative.
     root = score if parts is None else masking_of(score).inner
     d_product, *d_tables = found = gradients(root, (E.score(site.dtype), *sums.tables))
     reads_score = any("score" in gradient.reads for gradient in found)
-    given = {"score": unfolded(product(query, key.mT, alone=alone), block)} if reads_score else {}
+    given = {"score": unfolded(product(query, key.mT, way=way), block)} if reads_score else {}
     for keys, columns in block.placed(block.runs()):
         box = block.box.along(3, keys)
         leaves = {name: x[..., columns] for name, x in {"upstream": upstream, **given}.items()}
@@ -109,10 +109,10 @@ def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
     d_product, factor = split_factor(d_product)
     turns.apply_in_place(d_product, block, upstream, "upstream", **given)
     if sums.query is not None:
-        d_query = product(d_scores, key, factor, alone)
+        d_query = product(d_scores, key, factor, way)
         sums.query[block.box.slices[:3]].add_(unfolded(d_query, block))
     if sums.key is not None:
-        _add_along_keys(site, block, sums.key, product(d_scores.mT, query, factor, alone))
+        _add_along_keys(site, block, sums.key, product(d_scores.mT, query, factor, way))
 
 
 def _add_to_table(table: Expr, total: Tensor, gradient: Tensor, box: Box) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_tiles.cpu import bands, products
 from torch_tiles.cpu.bands import Band, Piece
+from torch_tiles.cpu.products import Way
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import Box
 from torch_tiles.score.expr import Expr
@@ -87,6 +88,15 @@ class Site(NamedTuple):
         """Whether a band this large is multiplied a matrix at a time."""
         rows, size = self.group * rows, self.query.shape[3]
         return self.query.is_cpu and products.go_alone(self.dtype, rows, size, keys)
+
+    def way_of(self, block: Band) -> Way:
+        entries, heads, rows = (part.stop - part.start for part in block.box.slices[:3])
+        if entries == 1 and self.goes_alone(rows, block.width):
+            return Way.ALONE
+        sizes = entries * heads, rows, self.query.shape[3], block.width
+        # Interleaved results of grouped heads could not be viewed head by head.
+        suits = self.query.is_cpu and self.group == 1
+        return Way.GROUPED if suits and products.go_grouped(self.dtype, *sizes) else Way.BATCHED
 
     def bands(self) -> list[Band]:
         return bands.find(self.program.score, self.box, self.states, self.is_little, self._height)

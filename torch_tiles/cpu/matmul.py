@@ -26,7 +26,7 @@ def matmul(
     elif x.shape[:2] != (1, 1):
         out = x @ w
     elif x.is_cpu and products.go_alone(dtype, x.shape[2], *w.shape[2:]):
-        out = products.product(x[0], w[0], alone=True)[None]
+        out = products.product(x[0], w[0], way=products.Way.ALONE)[None]
     elif x.is_cpu and (shares := products.column_shares(dtype, x.shape[2], *w.shape[2:])) > 1:
         out = products.in_column_shares(x[0, 0], w[0, 0], shares)[None, None]
     elif bias is None or bias.dtype != dtype:

@@ -1,11 +1,13 @@
 """Products on the CPU, with two ways around MKL's slowness on AMD's processors.
 
-With AVX-512, oneDNN is twice as fast. But PyTorch gives it one matrix a call, so it only pays on
-large ones. And MKL leaves threads idle on a product of few rows, though not on a batch of them.
+With AVX-512, oneDNN is twice as fast. But PyTorch gives it one matrix a call, which only pays on
+large ones, or a batch as the groups of a convolution. And MKL leaves threads idle on a product of
+few rows, though not on a batch of them.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 
@@ -14,9 +16,17 @@ from torch import Tensor
 
 ROWS = 512  # of a matrix that is multiplied alone, where there are that many
 _FEWEST_ROWS = 64
+_FEWEST_GROUPED_ROWS = 96  # the other operand is copied twice
 _FEW_ROWS = 16
 _WORK_PER_THREAD = 3 << 21  # multiply-adds in a call
 _DEEPEST_SUM = 320  # oneDNN keeps one running sum, which past this breaks the accuracy rule
+_SHALLOWEST_SUM = 32
+
+
+class Way(enum.Enum):
+    BATCHED = enum.auto()
+    ALONE = enum.auto()  # the batch is one matrix; the result is stored by columns if `a` is
+    GROUPED = enum.auto()  # the result's matrices are interleaved row by row
 
 
 @functools.cache
@@ -47,20 +57,60 @@ def in_column_shares(x: Tensor, w: Tensor, shares: int) -> Tensor:
 def go_alone(dtype: torch.dtype, rows: int, depth: int, columns: int) -> bool:
     """Whether such matrices, on the CPU, are best multiplied one at a time."""
     work = min(rows, ROWS) * min(depth, _DEEPEST_SUM) * columns
-    large = work >= _WORK_PER_THREAD * torch.get_num_threads()
-    suits = large and rows >= _FEWEST_ROWS and dtype == torch.float32
+    return rows >= _FEWEST_ROWS and _repays_onednn(dtype, work)
+
+
+def go_grouped(dtype: torch.dtype, count: int, rows: int, depth: int, columns: int) -> bool:
+    """Whether so many such matrices, on the CPU, are best multiplied as a convolution."""
+    return rows >= _FEWEST_GROUPED_ROWS and _repays_onednn(dtype, count * rows * depth * columns)
+
+
+def _repays_onednn(dtype: torch.dtype, work: int) -> bool:
+    suits = work >= _WORK_PER_THREAD * torch.get_num_threads() and dtype == torch.float32
     return suits and _onednn_is_faster() and bool(torch.backends.mkldnn.enabled)
 
 
-def product(a: Tensor, b: Tensor, factor: float = 1.0, alone: bool = False) -> Tensor:
-    """With `alone`, the batch is one matrix, and the result is stored by columns if `a` is."""
+def product(a: Tensor, b: Tensor, factor: float = 1.0, way: Way = Way.BATCHED) -> Tensor:
+    """`a @ b * factor`, of two batches of matrices."""
     if math.frexp(factor)[0] != 0.5:  # scaling an operand would round it, and lose accuracy
-        return product(a, b, 1.0, alone).mul_(factor)
-    if not alone:
-        return a.new_empty(*a.shape[:2], b.shape[2]).baddbmm_(a, b, beta=0, alpha=factor)
-    if a.stride(1) < a.stride(2):
-        return _scaled_linear(b.mT, a[0], factor).mT
-    return _scaled_linear(a, b[0].T, factor)
+        return product(a, b, 1.0, way).mul_(factor)
+    by_columns = a.stride(1) < a.stride(2)
+    if way is Way.ALONE:
+        if by_columns:
+            return _scaled_linear(b.mT, a[0], factor).mT
+        return _scaled_linear(a, b[0].T, factor)
+    if way is Way.GROUPED and not by_columns and (runs := _equal_runs(a.shape[2])):
+        return _convolution(a, b, factor, runs)
+    return a.new_empty(*a.shape[:2], b.shape[2]).baddbmm_(a, b, beta=0, alpha=factor)
+
+
+@functools.lru_cache(1024)
+def _equal_runs(depth: int) -> int:
+    """Into how many equal runs a sum is cut. 0 if it can't be."""
+    counts = range(math.ceil(depth / _DEEPEST_SUM), max(depth // _SHALLOWEST_SUM, 1) + 1)
+    return next((count for count in counts if depth % count == 0), 0)
+
+
+def _convolution(a: Tensor, b: Tensor, factor: float, runs: int) -> Tensor:
+    """Rows are the pixels of a channels-last image, and each run of each matrix is a group."""
+    (count, rows, depth), columns = a.shape, b.shape[2]
+    pixels = a.transpose(0, 1)
+    if factor != 1 and depth < columns:
+        pixels, factor = torch.mul(pixels, factor, out=a.new_empty(pixels.shape)), 1
+    image = pixels.contiguous().view(1, rows, 1, -1).permute(0, 3, 1, 2)
+    if runs == 1 and b.stride(1) < b.stride(2):
+        filters = b.mT.contiguous().view(-1, depth, 1, 1)
+        out = torch.ops.mkldnn._convolution_pointwise.default(
+            image, filters, None, [0, 0], [1, 1], [1, 1], count, "none", [], ""
+        )
+    else:
+        filters = b.contiguous().view(-1, columns, 1, 1)
+        out = torch.ops.mkldnn._convolution_transpose_pointwise.default(
+            image, filters, None, [0, 0], [0, 0], [1, 1], [1, 1], count * runs, "none", [], ""
+        )
+    out = out.permute(0, 2, 3, 1).reshape(rows, count, runs, columns)
+    out = (out[:, :, 0] if runs == 1 else out.sum(2)).transpose(0, 1)
+    return out if factor == 1 else out.mul_(factor)
 
 
 def _scaled_linear(x: Tensor, weight: Tensor, factor: float) -> Tensor:

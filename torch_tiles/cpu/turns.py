@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_tiles.cpu.bands import Band
 from torch_tiles.cpu.blocks import Parts, Site, is_zero, steps
-from torch_tiles.cpu.products import product
+from torch_tiles.cpu.products import Way, product
 from torch_tiles.score.evaluate import evaluate
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
@@ -23,7 +23,7 @@ class Turn(NamedTuple):
     """A block, or one matrix of it, with its operands."""
 
     block: Band
-    alone: bool  # see `product`
+    way: Way
     query: Tensor
     key: Tensor
     value: Tensor
@@ -57,10 +57,8 @@ def _weight_of(site: Site, block: Band) -> Tensor | None:
 
 def turns_of(site: Site, block: Band, parts: Parts | None, *per_row: Tensor) -> Iterator[Turn]:
     """What the heads have in common is evaluated once."""
-    entries, heads, rows, _ = block.box.slices
-    one_entry = entries.stop - entries.start == 1
-    alone = one_entry and site.goes_alone(rows.stop - rows.start, block.width)
-    each = list(steps(heads, site.group)) if alone else [heads]
+    heads, way = block.box.slices[1], site.way_of(block)
+    each = list(steps(heads, site.group)) if way is Way.ALONE else [heads]
 
     def split(x: Tensor | None, axis: int = 1) -> Sequence[Any]:
         if x is None or len(each) == 1 or x.shape[axis] == 1:
@@ -81,13 +79,13 @@ def turns_of(site: Site, block: Band, parts: Parts | None, *per_row: Tensor) -> 
     )
     for own, query, key, value, weight, *rest in shares:
         part = Band(block.box.along(1, own), block.pieces)
-        yield Turn(part, alone, query, key, value, weight, rest[: len(biases)], rest[len(biases) :])
+        yield Turn(part, way, query, key, value, weight, rest[: len(biases)], rest[len(biases) :])
 
 
 def logits_of(site: Site, turn: Turn, parts: Parts | None) -> Tensor:
     """Shaped as the turn's block. Without `parts`, partial tiles run the whole program."""
     block, scale = turn.block, parts.scale if parts else 1.0
-    logits = unfolded(product(turn.query, turn.key.mT, scale, turn.alone), block)
+    logits = unfolded(product(turn.query, turn.key.mT, scale, turn.way), block)
     if parts and parts.body:
         apply_in_place(parts.body, block, logits, "score")
     for columns, bias in turn.biases:
