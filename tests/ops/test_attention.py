@@ -115,6 +115,19 @@ def test_sinks(rows):
     )
 
 
+@pytest.mark.parametrize("learns", [False, True])
+def test_sinks_beside_large_logits(learns):
+    query, key, value = qkv(1, 40, 32, (1, 64))
+    query[..., 0], key[..., 0] = 40.0, 16.0  # logits near 160, whose log-sum-exp is coarse
+    query, key = query.round(), key.round()  # but which are themselves exact
+
+    def of_sinks(function):
+        return lambda q, k, v, sinks: function(q, k, v, scale=0.25, sinks=sinks)
+
+    sinks = (randn(64) + 163).requires_grad_(learns)
+    assert_accurate(of_sinks(attention), of_sinks(plain_attention), query, key, value, sinks)
+
+
 @pytest.mark.parametrize(
     "leads", [[()] * 3, [(3,)] * 3, [(2, 3, 2)] * 3, [(2, 1), (3,), (1, 1)]], ids=str
 )

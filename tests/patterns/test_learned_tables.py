@@ -40,7 +40,7 @@ def test_scratch_memory_is_linear_in_the_length():
         x, rows, table = operand(1, 2, n, 64), operand(1, 2, n), operand(1, 2, 1, 2 * n - 1)
         plan = Plan(TARGETS["sm90"], False, 1)
         plan_attention_backward(
-            plan, (x, x, x, table), x, None, x, rows, rows, x, x, x, program, (table,), (), None, (0,), True, True
+            plan, (x, x, x, table, rows), x, None, x, rows, rows, x, x, x, program, (table,), (), None, (0,), True, True
         )  # fmt: skip
         return 4 * sum(math.prod(buffer.operand.sizes) for buffer in plan.buffers)
 

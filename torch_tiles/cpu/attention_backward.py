@@ -30,6 +30,7 @@ class Rows(NamedTuple):
     shift: Tensor
     normaliser: Tensor
     d_out: Tensor  # normalised
+    pull: Tensor  # is written
     d_lse: Tensor | None = None
 
 
@@ -42,15 +43,17 @@ class Sums(NamedTuple):
 
 def attention_backward(
     site: Site, d_out: Tensor, d_l: Tensor | None, m: Tensor, l: Tensor, sums: Sums
-) -> None:
-    """Adds into `sums`, which are in the score's dtype."""
+) -> Tensor:
+    """Adds into `sums`, which are in the score's dtype, and returns the rows' pulls."""
     if not m.numel() or not site.key.shape[2]:
-        return
+        return torch.zeros_like(m)
 
     def terms(wanted: Tensor) -> Rows:
         factor, shift = l.reciprocal().where(wanted, 0.0), m.where(wanted, math.inf)[..., None]
         d_lse = None if d_l is None else (d_l * l)[..., None]
-        return Rows(shift, factor[..., None], d_out * factor[..., None], d_lse)
+        return Rows(
+            shift, factor[..., None], d_out * factor[..., None], torch.zeros_like(shift), d_lse
+        )
 
     counted = torch.ones_like(m, dtype=torch.bool) if site.program.nan_rows else l != 0
     dead = (m <= masking_of(site.program.score).dead_below) | l.isnan()  # reach hidden keys too
@@ -59,11 +62,14 @@ def attention_backward(
     for band in site.bands():
         for block in site.cut(band) if band.pieces else ():
             _add_block(site, block, site.parts, rows, sums)
+    pull = rows.pull
     if site.query.is_cpu and dead.any():
         rows = terms(dead)
         for box in blocks.flagged_boxes(dead, site.box):
             for block in site.blocks_over_all_keys(box):
                 _add_block(site, block, None, rows, sums)
+        pull = rows.pull.where(dead[..., None], pull)
+    return pull[..., 0]
 
 
 def _add_along_keys(site: Site, block: Band, total: Tensor, part: Tensor) -> None:
@@ -86,7 +92,7 @@ def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
     upstream = unfolded(d_scores, block)
     (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
     # Summed from these very terms, not from the output, so that it cancels against them.
-    delta = upstream.sum(3, keepdim=True)
+    delta = torch.sum(upstream, 3, keepdim=True, out=rows.pull)
     if parts and delta.isnan().any():  # perhaps from a hidden key, under a mask that was added
         return _add_turn(site, turn._replace(biases=[]), None, sums)
     delta = delta if rows.d_lse is None else delta - rows.d_lse

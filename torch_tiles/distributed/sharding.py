@@ -96,7 +96,7 @@ def _attention_backward(*args: Any) -> list[Rule]:
             else _along(axis, captures[i])
             for i in learned
         ]
-        return [_along(axis, query), keys, keys, *tables]
+        return [_along(axis, query), keys, keys, *tables, _along(axis, query)]
 
     return [(outputs(axis), _inputs(axis, args)) for axis in _attention_axes(program, query, key)]
 

@@ -42,7 +42,7 @@ def plan_attention_backward(
     want_query: bool,
     want_keys: bool,
 ) -> None:
-    d_query, d_key, d_value, *d_tables = outputs
+    d_query, d_key, d_value, *d_tables, pull = outputs
     site = Site(query, key, value, parse(program), captures, sizes, states)
     batch, heads, height = query.sizes[:3]
     length = key.sizes[2]
@@ -69,11 +69,11 @@ def plan_attention_backward(
     )
     operands = (
         query, key, value, out, d_out, optional(m, l, d_l),
-        row_terms, dead_bands, sums, step.lists, step.factor, step.dead_below,
+        pull, row_terms, dead_bands, sums, step.lists, step.factor, step.dead_below,
     )  # fmt: skip
     if not want_query and not tables:  # only the rows' terms are needed
         step = step.with_settings(walk="masked", partial=False)
-    programs, writes = batch * heads * holders, (row_terms, dead_bands, *sums)
+    programs, writes = batch * heads * holders, (pull, row_terms, dead_bands, *sums)
     if by_band:
         launch = step.launch(query_gradient, (operands,), programs, d_query, writes)
     else:

@@ -56,7 +56,8 @@ def attend(
 
     mapped = _needs_map(program.score, query, key, value, learns_keys=any(learning[:2]))
     states = share_map(make_map) if mapped else None
-    exact_state = exact_state or any(learning)  # m + log(l) is too coarse for a backward
+    # m + log(l) is too coarse for a backward, or to weigh a sink against
+    exact_state = exact_state or any(learning) or sinks is not None
     return scored_attention(
         query, key, value, program.text, captures, sizes, states, sinks, token_major, exact_state
     )
@@ -131,24 +132,19 @@ def _backward(ctx: Any, d_out: Tensor | None, _: Any, d_l: Tensor | None) -> lis
     d_out = torch.zeros_like(out) if d_out is None else d_out
     learned = [slot for slot, needed in enumerate(ctx.needs[4]) if needed]
     want_query, want_keys = ctx.needs[0], ctx.needs[1] or ctx.needs[2]
-    found: list[Any] = [None] * 3
+    *found, pull = scored_attention_backward(
+        d_out, d_l, out, m, l, query, key, value, ctx.program, captures, ctx.sizes, states,
+        learned, want_query, want_keys,
+    )  # fmt: skip
     d_captures: list[Tensor | None] = [None] * len(captures)
-    if want_query or want_keys or learned:
-        found = scored_attention_backward(
-            d_out, d_l, out, m, l, query, key, value, ctx.program, captures, ctx.sizes, states,
-            learned, want_query, want_keys,
-        )  # fmt: skip
-        for slot, gradient in zip(learned, found[3:]):
-            d_captures[slot] = gradient.to(captures[slot].dtype)
+    for slot, gradient in zip(learned, found[3:]):
+        d_captures[slot] = gradient.to(captures[slot].dtype)
     d_sinks = None
     if ctx.needs[7]:
         weight = (sinks - m.masked_fill(m == -math.inf, 0.0)).exp()
-        pull = -(d_out.to(m.dtype) * out).sum(3) / l.masked_fill(l == 0, 1.0)
-        d_sinks = (
-            (weight * (pull if d_l is None else pull + d_l))
-            .sum_to_size(sinks.shape)
-            .to(sinks.dtype)
-        )
+        d_total = -pull / l.masked_fill(l == 0, 1.0)
+        d_total = d_total if d_l is None else d_total + d_l
+        d_sinks = (weight * d_total).sum_to_size(sinks.shape).to(sinks.dtype)
     wanted = [gradient if needed else None for gradient, needed in zip(found, ctx.needs[:3])]
     return [*wanted, None, d_captures, None, None, d_sinks, None, None]
 
@@ -173,8 +169,8 @@ scored_attention = define(
 def _allocate_gradients(*args: Any) -> list[Tensor]:
     query, key, value, _, captures, _, _, learned, _, want_keys = args[5:]
     operands = [_like(query), *(_like(x) if want_keys else x.new_empty(0) for x in (key, value))]
-    dtype = E.wide(query.dtype)
-    return operands + [query.new_empty(captures[slot].shape, dtype=dtype) for slot in learned]
+    shapes = [*(captures[slot].shape for slot in learned), query.shape[:3]]
+    return operands + [query.new_empty(shape, dtype=E.wide(query.dtype)) for shape in shapes]
 
 
 def _like(x: Tensor) -> Tensor:
@@ -189,7 +185,7 @@ def _portable_gradients(*args: Any) -> list[Tensor]:
     d_out, d_l, _, m, l, query, key, value, program, captures, sizes, states = args[:12]
     learned, want_query, want_keys = args[12:]
     site = with_counted_positions(Site(query, key, value, parse(program), captures, sizes, states))
-    results = _allocate_gradients(*args)
+    *results, pull = _allocate_gradients(*args)
     totals = [x.zero_().to(site.dtype) for x in results]
     sums = cpu_backward.Sums(
         totals[0] if want_query else None,
@@ -197,11 +193,12 @@ def _portable_gradients(*args: Any) -> list[Tensor]:
         totals[2] if want_keys else None,
         cpu_backward.tables_of(site, learned, totals[3:]),
     )
-    cpu_backward.attention_backward(site, d_out, d_l, m, l, sums)
-    return [result.copy_(total) for result, total in zip(results, totals)]
+    pull.copy_(cpu_backward.attention_backward(site, d_out, d_l, m, l, sums))
+    return [*(result.copy_(total) for result, total in zip(results, totals)), pull]
 
 
-# Returns the gradients of query, key, value and the `learned` captures.
+# Returns the gradients of query, key, value and the `learned` captures, then each row's pull: the
+# inner product of its output and `d_out`, from the unrounded terms where the route has them.
 scored_attention_backward = define(
     "scored_attention_backward(Tensor d_out, Tensor? d_l, Tensor out, Tensor m, Tensor l,"
     " Tensor query, Tensor key, Tensor value, str program, Tensor[] captures, SymInt[] sizes,"

@@ -67,6 +67,6 @@ def _denominators(poles: int, scale: float) -> list[tuple[float, float]]:
     above, below = Polynomial([1.0]), Polynomial([4.0 * poles + 1])
     for term in range(4 * poles - 1, 0, -2):
         above, below = below, term * below + Polynomial([0, 1]) * above
-    roots = below.roots().real  # the farthest first, whose term is the smallest
+    roots = below.roots().astype(float)  # the farthest first, whose term is the smallest
     weights = above(roots) / below.deriv()(roots) / (above // below).coef[0]
     return [(float(np.float32(-root / w)), float(scale**2 / w)) for root, w in zip(roots, weights)]

@@ -159,9 +159,9 @@ def _band_gradient(
     program: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """`row_state` is (m, l) and any gradient of l. Writes `row_terms`, `dead_bands`, `tables`."""
+    """`row_state` is (m, l) and any gradient of l. Writes the four operands after it."""
     query, key, value, out, d_out, row_state = operands[:6]
-    row_terms, dead_bands, tables, lists, factor, dead_below = operands[6:]
+    pull, row_terms, dead_bands, tables, lists, factor, dead_below = operands[6:]
     heads = query.sizes[1]
     b, h = matrix // heads, matrix % heads
     q = band * S.queries + tl.arange(0, S.queries)
@@ -177,9 +177,10 @@ def _band_gradient(
     else:
         outputs = views.read(out, by_value).to(tl.float32)
         delta = tl.sum(outputs * upstream.to(tl.float32), 1, keep_dims=True)
+    counted = real[:, None] if S.nan_rows else l != 0
+    views.write(pull, (b, h, rows.q), tl.where(counted, delta, 0.0), real[:, None])
     if len(row_state) > 2:
         delta -= views.read(row_state[2], (b, h, rows.q)) * l
-    counted = real[:, None] if S.nan_rows else l != 0
     terms = _only(Terms(m, 1.0 / l, m * LOG2E + tl.log2(l), delta), counted)
     dead = counted & ((m <= dead_below) | (l != l)) & S.revisit  # a NaN reaches hidden keys too
     for i in tl.static_range(4):
