@@ -69,9 +69,9 @@ def _attend_block(site: Site, block: Band, parts: Parts | None, results: Result)
     for turn in turns.turns_of(site, block, parts, *per_row):
         out, m, l = turn.rows
         logits = turns.logits_of(site, turn, parts)
-        shift = m.copy_(logits.amax(3, keepdim=True)).nan_to_num(math.nan, math.inf, 0.0)
+        shift = turns.over_keys(torch.amax, logits, turn, m).nan_to_num(math.nan, math.inf, 0.0)
         weights = turns.exponentiate(logits, shift)
-        total = torch.sum(weights, 3, keepdim=True, out=l)
+        total = turns.over_keys(torch.sum, weights, turn, l)
         if turn.weight is not None:
             weights *= turn.weight
         acc = product(weights.view(*turn.query.shape[:2], -1), turn.value, way=turn.way)

@@ -92,7 +92,7 @@ def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
     upstream = unfolded(d_scores, block)
     (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
     # Summed from these very terms, not from the output, so that it cancels against them.
-    delta = torch.sum(upstream, 3, keepdim=True, out=rows.pull)
+    delta = turns.over_keys(torch.sum, upstream, turn, rows.pull)
     if parts and delta.isnan().any():  # perhaps from a hidden key, under a mask that was added
         return _add_turn(site, turn._replace(biases=[]), None, sums)
     delta = delta if rows.d_lse is None else delta - rows.d_lse

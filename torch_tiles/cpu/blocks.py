@@ -41,7 +41,8 @@ def parts_of(score: Expr) -> Parts | None:
     if additive := as_scale_and_bias(score):
         scale, full, partial = additive
         if slope(score) is None and masking.dead_below > -math.inf:
-            partial = E.where(masking.visible, partial, -math.inf)  # no score may lift this fill
+            shown = full if masking.visible is masking.unmasked else partial
+            partial = E.where(masking.visible, shown, -math.inf)  # no score may lift this fill
         return Parts(scale, None, full, partial)
     if masking.visible is not masking.unmasked:
         return None

@@ -176,7 +176,9 @@ def _window(e: Expr, box: Box) -> Tensor:
             index.append(i.value if i.is_const else box.slices[axes[-1]])
     part = box.captures[e.value][tuple(index)]
     if e.args and e.args[-1].op == "lag":
-        part = part.unfold(-1, box.slices[3].stop - box.slices[3].start, 1).flip(-2)
+        part = part.unfold(-1, box.slices[3].stop - box.slices[3].start, 1)
+        # `flip` would store the result by columns, which is slow to add.
+        part = part.index_select(-2, torch.arange(part.shape[-2] - 1, -1, -1, device=box.device))
     part = part.permute([axes.index(axis) for axis in sorted(axes)])
     return part[tuple(slice(None) if axis in axes else None for axis in range(4))]
 

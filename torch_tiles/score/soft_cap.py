@@ -46,7 +46,9 @@ def soft_cap_(x: Tensor, scale: float, cap: float) -> Tensor:
         return x.mul_(scale).tanh_().mul_(cap)
     (offset, slope), *_ = terms = _denominators(1, scale)
     below = torch.addcmul(x.new_full((), offset), x, x, value=slope)
-    square = (below.amax(-1).max().item() - offset) / slope * scale**2
+    width = x.shape[-1]  # as stored, so that each thread reads what it wrote
+    rows = below.as_strided((x.numel() // width, width), (width, 1))
+    square = (rows.amax(1).max().item() - offset) / slope * scale**2
     poles = next((count for count, reach in _REACH.items() if square <= reach**2), None)
     if poles is None:
         return x.mul_(scale).tanh_().mul_(cap)
