@@ -108,9 +108,7 @@ class AttentionRewriter:
             if plain := vendor.as_sdpa(program, site.dropout, query, key, value):
                 out = F.scaled_dot_product_attention(query, key, value, **plain)
                 return out, None, fusion("PyTorch SDPA")._replace(text="")
-            if not target and suits_inline(
-                site, query.shape[3], value.shape[3], self.options.may_guard
-            ):
+            if not target and suits_inline(site, query, key, value, self.options.may_guard):
                 if state_of(program.score).has_loads:
                     # Dead code to the compiler; `explain` reads the mask's tensors from this call.
                     arguments = (program.text, inputs.tensors, inputs.sizes, None, None)

@@ -13,26 +13,42 @@ from torch import Tensor
 
 from inductor_ext.match.site import Site
 from inductor_ext.rewrite.tables import Inputs
+from torch_tiles.cpu import products
 from torch_tiles.cpu.bands import is_little
-from torch_tiles.cpu.products import go_alone
 from torch_tiles.kernels.plan import hint, known
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import as_scale_and_bias, slope, split_factor
 from torch_tiles.score.program import Program
 
+# Multiply-adds for each thread, past which the op repays its call.
+_OP_BEATS_SOFTMAX, _OP_BEATS_SDPA = 1 << 24, 1 << 26
 
-def suits_inline(site: Site, head_size: int, value_size: int, may_guard: bool) -> bool:
-    batch, heads, rows, keys = site.frame.shape
-    little = is_little((batch, heads, rows, head_size), keys)
-    expressible = (
-        as_scale_and_bias(site.score) if site.from_sdpa else site.nan_rows and not site.sinks
-    )
+
+def suits_inline(site: Site, query: Tensor, key: Tensor, value: Tensor, may_guard: bool) -> bool:
+    if not (as_scale_and_bias(site.score) if site.from_sdpa else site.nan_rows and not site.sinks):
+        return False
+    holds = bool if may_guard else known
+    (_, heads, rows, size), keys = query.shape, key.shape[2]
+    learns, same_widths = torch.is_grad_enabled(), size == value.shape[3]
+    sizes = hint(rows), hint(size), hint(keys)
+    ungrouped = hint(heads) == hint(key.shape[1])
+    outruns = products.outruns_fused(E.wide(site.dtype), hint(heads) * ungrouped, *sizes)
+    fuses = as_scale_and_bias(site.score) and same_widths and not _goes_to_sdpa(site)
+    little = is_little(query.shape, keys)
+    if (outruns or fuses) and not learns:
+        most = _OP_BEATS_SDPA if _goes_to_sdpa(site) else _OP_BEATS_SOFTMAX
+        little &= query.numel() * keys <= most * torch.get_num_threads()
     plain = split_factor(site.score)[0].op == "score" and not site.dropout and not site.weight
-    suits_sdpa = (site.from_sdpa or not torch.is_grad_enabled()) and head_size == value_size
-    multiplies_faster = go_alone(site.dtype, hint(rows), hint(head_size), hint(keys))
-    nothing_to_add = plain and suits_sdpa and not multiplies_faster
-    return bool(expressible) and (nothing_to_add or (bool if may_guard else known)(little))
+    op_is_faster = products.go_alone(site.dtype, *sizes) if learns else outruns
+    nothing_to_add = plain and same_widths and _goes_to_sdpa(site) and not op_is_faster
+    return bool(nothing_to_add) or holds(little)
+
+
+def _goes_to_sdpa(site: Site) -> bool:
+    """The fused kernel adds its mask, and its backward is wrong on rows of finite fills."""
+    only_adds = slope(site.score) and not site.weight and not torch.is_grad_enabled()
+    return bool(site.from_sdpa or only_adds)
 
 
 def attend_inline(site: Site, inputs: Inputs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -41,9 +57,7 @@ def attend_inline(site: Site, inputs: Inputs, query: Tensor, key: Tensor, value:
     def table(e: Expr) -> Tensor:
         return inputs.tabulate(e, [n if axis in e.reads else 1 for axis, n in zip("bhqk", shape)])
 
-    # The fused kernel adds its mask, and its backward is wrong on rows of finite fills.
-    only_adds = slope(site.score) and not site.weight and not torch.is_grad_enabled()
-    if (additive := as_scale_and_bias(site.score)) and (site.from_sdpa or only_adds):
+    if (additive := as_scale_and_bias(site.score)) and _goes_to_sdpa(site):
         scale, _, bias = additive
         mask = None if bias.is_const and bias.value == 0 else table(bias)
         out = F.scaled_dot_product_attention(

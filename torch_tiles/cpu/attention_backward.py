@@ -47,6 +47,7 @@ def attention_backward(
     """Adds into `sums`, which are in the score's dtype, and returns the rows' pulls."""
     if not m.numel() or not site.key.shape[2]:
         return torch.zeros_like(m)
+    site = site._replace(backward=True)
 
     def terms(wanted: Tensor) -> Rows:
         factor, shift = l.reciprocal().where(wanted, 0.0), m.where(wanted, math.inf)[..., None]

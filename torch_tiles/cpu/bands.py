@@ -82,7 +82,7 @@ def is_little(query_shape: Sequence[int], keys: int) -> bool:
 
 
 def find(
-    score: Expr, box: Box, states: Tensor | None, whole: bool, height_for: Callable[[int], int]
+    score: Expr, box: Box, states: Tensor | None, whole: bool, height_for: Callable[..., int]
 ) -> list[Band]:
     """Bands as tall as suits a row's usual number of keys, and taller where keys are the same."""
     batch, _heads, height, length = shape = tuple(part.stop for part in box.slices)
@@ -96,7 +96,8 @@ def find(
     else:
         table = _index_states(score, shape, tuple(box.sizes))
     grid = coarsen(table, 1, table.shape[1])[:, 0]
-    rows = height_for(int((grid != SKIPPED).sum(2).mean() * TILE))
+    seen, edges = (x.sum(2).mean() for x in (grid != SKIPPED, grid == PARTIAL))
+    rows = height_for(int(seen * TILE), max(edges, 1.0))
     grid = coarsen(grid, 1, rows // TILE)
     found = []  # all at once: between a band's large products, this code would run cold
     for entries, matrix in _equal_runs(grid):

@@ -21,6 +21,7 @@ from torch_tiles.score.program import Program
 from torch_tiles.score.tile_states import TILE
 
 _BLOCK_SCORES = 1 << 22
+_ROWS_PER_COPY = 124  # sets what a convolution's copy of the keys costs against wasted scores
 
 Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
 
@@ -61,6 +62,7 @@ class Site(NamedTuple):
     captures: Sequence[Tensor]
     sizes: Sequence[int]
     states: Tensor | None
+    backward: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -85,28 +87,39 @@ class Site(NamedTuple):
         """The fast form, if rows that it gets wrong can be looked for afterwards."""
         return parts_of(self.program.score) if self.query.is_cpu else None
 
-    def goes_alone(self, rows: int, keys: int) -> bool:
-        """Whether a band this large is multiplied a matrix at a time."""
-        rows, size = self.group * rows, self.query.shape[3]
-        return self.query.is_cpu and products.go_alone(self.dtype, rows, size, keys)
+    def _matrices(self, rows: int, keys: int, count: int = 0) -> tuple[int, int, int, int]:
+        # Interleaved results of grouped heads could not be viewed head by head: none may be joined.
+        joined = (count or self.query.shape[1]) if self.group == 1 else 0
+        return joined, self.group * rows, self.query.shape[3], keys
+
+    def way_for(self, rows: int, keys: int, count: int = 0) -> Way:
+        """How a band this large is multiplied, over `count` heads or all."""
+        if not self.query.is_cpu:
+            return Way.BATCHED
+        sizes = self._matrices(rows, keys, count)
+        if self.backward and products.go_alone(self.dtype, *sizes[1:]):
+            return Way.ALONE  # a convolution can't take its transposed products
+        return products.way_for(self.dtype, *sizes)
 
     def way_of(self, block: Band) -> Way:
         entries, heads, rows = (part.stop - part.start for part in block.box.slices[:3])
-        if entries == 1 and self.goes_alone(rows, block.width):
-            return Way.ALONE
-        sizes = entries * heads, rows, self.query.shape[3], block.width
-        # Interleaved results of grouped heads could not be viewed head by head.
-        suits = self.query.is_cpu and self.group == 1
-        return Way.GROUPED if suits and products.go_grouped(self.dtype, *sizes) else Way.BATCHED
+        way = self.way_for(rows, block.width, entries * heads)
+        return Way.BATCHED if way is Way.ALONE and entries > 1 else way
+
+    def outruns_fused(self, rows: int, keys: int) -> bool:
+        return products.outruns_fused(self.dtype, *self._matrices(rows, keys))
 
     def bands(self) -> list[Band]:
         return bands.find(self.program.score, self.box, self.states, self.is_little, self._height)
 
-    def _height(self, keys: int) -> int:
-        """Taller bands multiply faster, but see more keys that only some of their rows need."""
+    def _height(self, keys: int, edges: float) -> int:
+        """Taller bands multiply faster, but at each edge see keys that only some rows need."""
+        balanced = min(math.isqrt(int(_ROWS_PER_COPY * keys / edges)) // TILE * TILE, products.ROWS)
+        if balanced > TILE and self.way_for(balanced, keys) is Way.GROUPED:
+            return balanced
         for rows in (products.ROWS, products.ROWS // 2):
             fits = self.group * rows <= products.ROWS and keys >= 3 * rows
-            if fits and self.goes_alone(rows, keys):
+            if fits and self.way_for(rows, keys) is Way.ALONE:
                 return rows
         return TILE if keys <= 3 * TILE else 2 * TILE
 
@@ -118,17 +131,17 @@ class Site(NamedTuple):
         entries, heads, rows, keys = band.box.slices
         budget = _BLOCK_SCORES if self.query.is_cpu else _BLOCK_SCORES << 4
         per_row = self.group * max(band.width, 1)
-        threads = torch.get_num_threads()  # each takes whole matrices of a batched product
         tall = rows.stop - rows.start
-        if alone := self.goes_alone(tall, band.width):
-            height = -(-tall // max(1, tall * self.group // products.ROWS))
+        if (way := self.way_for(tall, band.width)) is not Way.BATCHED:
+            threads, height = 1, -(-tall // max(1, tall * self.group // products.ROWS))
         else:
+            threads = torch.get_num_threads()  # each takes whole matrices
             height = min(max(budget // (per_row * 2 * threads), 64), tall)
         groups = max(budget // (per_row * height), 1)
         pieces = -(-self.key.shape[1] // groups)
         width = -(-self.key.shape[1] // (pieces * threads)) * threads * self.group
         # Joining batch entries may copy the operands, which only tiny blocks can afford.
-        depth = 1 if alone else max(1, groups // (8 * self.key.shape[1]))
+        depth = 1 if way is Way.ALONE else max(1, groups // (8 * self.key.shape[1]))
         for b in steps(entries, depth):
             for h in steps(heads, width):
                 for q in steps(rows, height):

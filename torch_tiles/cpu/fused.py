@@ -32,7 +32,7 @@ def attend_causal(site: Site, results: Result) -> bool:
     """Whether this is short and plainly causal attention, which is then done."""
     if not _FEW_ROWS <= site.query.shape[2] <= _SHORT_CAUSAL or site.is_little:
         return False
-    if site.goes_alone(site.query.shape[2] // 6, site.key.shape[2] // 2):  # as a usual band
+    if site.outruns_fused(site.query.shape[2] // 2, site.key.shape[2] // 2):  # as a usual band
         return False
     span, parts = key_span(site.program.score), site.parts
     if not (parts and span and span.stop) or span.start or not is_zero(parts.full_bias):
@@ -50,7 +50,7 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
     bias = parts.full_bias if all(piece.full for piece in band.pieces) else parts.partial_bias
     height = index[2].stop - index[2].start
     few_rows, plain = height < _FEW_ROWS, is_zero(bias) and not masking_of(site.program.score).hides
-    suits = few_rows or site.is_little or (plain and not site.goes_alone(height, band.width))
+    suits = few_rows or ((site.is_little or plain) and not site.outruns_fused(height, band.width))
     if len(runs) != 1 or not suits:
         return False
     query, mask = site.query[index], None

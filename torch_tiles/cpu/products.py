@@ -17,10 +17,12 @@ from torch import Tensor
 ROWS = 512  # of a matrix that is multiplied alone, where there are that many
 _FEWEST_ROWS = 64
 _FEWEST_GROUPED_ROWS = 96  # the other operand is copied twice
+_MOST_GROUPED_KEYS = 3072
+_FUSED_WINS_BELOW = 192  # rows or keys
 _FEW_ROWS = 16
 _WORK_PER_THREAD = 3 << 21  # multiply-adds in a call
 _DEEPEST_SUM = 320  # oneDNN keeps one running sum, which past this breaks the accuracy rule
-_SHALLOWEST_SUM = 32
+_SHALLOWEST_SUM = 96
 
 
 class Way(enum.Enum):
@@ -61,8 +63,24 @@ def go_alone(dtype: torch.dtype, rows: int, depth: int, columns: int) -> bool:
 
 
 def go_grouped(dtype: torch.dtype, count: int, rows: int, depth: int, columns: int) -> bool:
-    """Whether so many such matrices, on the CPU, are best multiplied as a convolution."""
+    """Whether so many such matrices, on the CPU, repay being multiplied as a convolution."""
     return rows >= _FEWEST_GROUPED_ROWS and _repays_onednn(dtype, count * rows * depth * columns)
+
+
+def way_for(dtype: torch.dtype, count: int, rows: int, depth: int, keys: int) -> Way:
+    """For a forward's two products: with the keys, and with the values."""
+    grouped = go_grouped(dtype, count, rows, depth, keys)
+    preferred = grouped and keys <= _MOST_GROUPED_KEYS and _equal_runs(keys)
+    if not preferred and go_alone(dtype, rows, depth, keys):
+        return Way.ALONE
+    return Way.GROUPED if grouped else Way.BATCHED
+
+
+def outruns_fused(dtype: torch.dtype, count: int, rows: int, depth: int, keys: int) -> bool:
+    """Whether those products make up for the passes that ATen's fused attention saves."""
+    way = way_for(dtype, count, rows, depth, keys)
+    large = min(rows, keys) >= _FUSED_WINS_BELOW and _equal_runs(keys) > 0
+    return way is Way.ALONE or (way is Way.GROUPED and large)
 
 
 def _repays_onednn(dtype: torch.dtype, work: int) -> bool:
@@ -74,12 +92,14 @@ def product(a: Tensor, b: Tensor, factor: float = 1.0, way: Way = Way.BATCHED) -
     """`a @ b * factor`, of two batches of matrices."""
     if math.frexp(factor)[0] != 0.5:  # scaling an operand would round it, and lose accuracy
         return product(a, b, 1.0, way).mul_(factor)
-    by_columns = a.stride(1) < a.stride(2)
+    by_columns, runs = a.stride(1) < a.stride(2), _equal_runs(a.shape[2])
     if way is Way.ALONE:
         if by_columns:
             return _scaled_linear(b.mT, a[0], factor).mT
-        return _scaled_linear(a, b[0].T, factor)
-    if way is Way.GROUPED and not by_columns and (runs := _equal_runs(a.shape[2])):
+        # One call serves all runs, if it need not transpose `b` and their sums are small.
+        if runs < 2 or b.stride(2) != 1 or runs * b.shape[2] > a.shape[2]:
+            return _scaled_linear(a, b[0].T, factor)
+    if way is not Way.BATCHED and runs and not by_columns:
         return _convolution(a, b, factor, runs)
     return a.new_empty(*a.shape[:2], b.shape[2]).baddbmm_(a, b, beta=0, alpha=factor)
 
@@ -87,7 +107,7 @@ def product(a: Tensor, b: Tensor, factor: float = 1.0, way: Way = Way.BATCHED) -
 @functools.lru_cache(1024)
 def _equal_runs(depth: int) -> int:
     """Into how many equal runs a sum is cut. 0 if it can't be."""
-    counts = range(math.ceil(depth / _DEEPEST_SUM), max(depth // _SHALLOWEST_SUM, 1) + 1)
+    counts = range(math.ceil(depth / _DEEPEST_SUM) or 1, max(depth // _SHALLOWEST_SUM, 1) + 1)
     return next((count for count in counts if depth % count == 0), 0)
 
 
