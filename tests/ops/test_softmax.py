@@ -120,3 +120,11 @@ def test_every_output_of_a_step_has_its_true_gradient():
 
     args = [randn(*shape, dtype=torch.float64, grad=True) for shape in ((4, 5), (5,), (4,), (4,))]
     assert torch.autograd.gradcheck(step, args) and torch.autograd.gradgradcheck(step, args)
+
+
+@pytest.mark.parametrize("hidden", [0.0, math.nan, math.inf])
+def test_a_shared_mask_hides_any_score(hidden):
+    scores, mask = randn(3, 20, 700), coin(700)
+    wanted = (scores * 0.3).masked_fill(~mask, -math.inf).softmax(-1)
+    found = softmax(scores.masked_fill(~mask, hidden), scale=0.3, mask=mask)
+    torch.testing.assert_close(found, wanted)

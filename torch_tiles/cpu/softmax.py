@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from torch_tiles.score.evaluate import Box, evaluate
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.masking import as_scale_and_bias, masking_of, slope
 from torch_tiles.score.program import parse
+
+_FEWEST_SCORES = 1 << 15
 
 
 def logits(
@@ -18,9 +22,24 @@ def logits(
     score = parse(program).score
     box = Box.whole(scores.shape, captures, sizes, scores.device)
     products = scores.to(score.dtype)
+    if added := _as_added_mask(score, scores):
+        found = torch.add(evaluate(added[1], box), products, alpha=added[0])
+        if not found.sum().isnan():  # perhaps from a hidden score
+            return found
     return evaluate(
         score, box, consume="score" * (products is not scores), score=products
     ).expand_as(scores)
+
+
+def _as_added_mask(score: Expr, scores: Tensor) -> tuple[float, Expr] | None:
+    """The scale and a bias, if adding a mask that rows share is faster than selecting by it."""
+    if not scores.is_cpu or scores.numel() < _FEWEST_SCORES or slope(score) is not None:
+        return None
+    if not (additive := as_scale_and_bias(score)) or masking_of(score).dead_below > -math.inf:
+        return None
+    scale, _, bias = additive
+    shared = any(n > 1 and axis not in bias.reads for axis, n in zip("bhqk", scores.shape))
+    return (scale, bias) if shared else None
 
 
 def weigh(x: Tensor, m: Tensor) -> Tensor:
