@@ -229,6 +229,11 @@ def cases() -> Iterator[Case]:
         yield _case("hand-written", by_hand, "left-padded", (2, 12, 2048, 64))
         yield _case("hand-written", by_hand, "padded", (3, 7, 1900, 80))
         yield _case("hand-written", by_hand, "window", (1, 10, 4300, 96))
+        # Nothing was tuned on these.
+        yield _case("held out", by_hand, "padded", (2, 14, 2111, 72))
+        yield _case("held out", by_hand, "window", (1, 14, 4001, 64), given=True)
+        yield _case("held out", by_hand, "softcap window", (2, 9, 2200, 80), given=True)
+        yield _case("held out", by_sdpa, "window", (1, 9, 4222, 80))
         for variant in ("alibi", "t5", "sinks"):
             yield _case("hand-written", by_hand, variant, (1, 8, 1500, 64))
         yield _case("SDPA with a mask", by_sdpa, "packed", (2, 8, 2048, 64))
@@ -241,7 +246,8 @@ def cases() -> Iterator[Case]:
             yield _case("small, SDPA", by_sdpa, "padded", shape)
         for shape in [(2, 12, 64, 64), (2, 12, 1100, 64)]:
             yield _case("other", by_hand, "padded", shape, dynamic=True)
-        yield _case("other", by_sdpa, "padded", (3, 10, 450, 64))
+        for shape in [(3, 10, 450, 64), (3, 16, 700, 24)]:
+            yield _case("other", by_sdpa, "padded", shape)
         yield _case("small, training", by_hand, "padded", (8, 12, 64, 64), train=True)
         decoding = [(1, 1, 8192, 64), (2, 4, 5000, 128)]
     for sizes in decoding:

@@ -12,7 +12,15 @@ from benchmarks import tables
 
 ROOT = Path(__file__).parent.parent
 MARK = "<!-- The rest is written by `python -m benchmarks.publish`. -->"
-PLOTTED = ("hand-written", "SDPA with a mask", "training", "decoding", "models", "plain")
+PLOTTED = (
+    "hand-written",
+    "held out",
+    "SDPA with a mask",
+    "training",
+    "decoding",
+    "models",
+    "plain",
+)
 
 
 def main() -> None:

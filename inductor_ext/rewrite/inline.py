@@ -29,11 +29,13 @@ def suits_inline(site: Site, query: Tensor, key: Tensor, value: Tensor, may_guar
     if not (as_scale_and_bias(site.score) if site.from_sdpa else site.nan_rows and not site.sinks):
         return False
     holds = bool if may_guard else known
-    (_, heads, rows, size), keys = query.shape, key.shape[2]
+    (batch, heads, rows, size), keys = query.shape, key.shape[2]
     learns, same_widths = torch.is_grad_enabled(), size == value.shape[3]
     sizes = hint(rows), hint(size), hint(keys)
     ungrouped = hint(heads) == hint(key.shape[1])
-    outruns = products.outruns_fused(E.wide(site.dtype), hint(heads) * ungrouped, *sizes)
+    outruns = products.outruns_fused(
+        E.wide(site.dtype), hint(batch), hint(heads) * ungrouped, *sizes
+    )
     fuses = as_scale_and_bias(site.score) and same_widths and not _goes_to_sdpa(site)
     little = is_little(query.shape, keys)
     if (outruns or fuses) and not learns:

@@ -84,3 +84,10 @@ def test_forward_mode_and_vmap():
     for f in (dual, mapped):
         args = randn(500, 700), randn(300, 700) / 26
         assert_matches_eager(torch.compile(f, backend="tiles"), f, args)
+
+
+@pytest.mark.parametrize("m, n, k", [(64, 64, 16384), (33, 70, 9000), (40, 1, 500000)])
+def test_deep_products(m, n, k):
+    args = randn(m, k) + 1, randn(k, n) + 1, randn(n)
+    assert products.go_deep(*args[:2])
+    assert_accurate(torch_tiles.split_k_relay, lambda a, b, bias: a @ b + bias, *args)

@@ -113,7 +113,8 @@ def find(
                     part.along(2, slice(steps.start * rows, min(steps.stop * rows, height))), pieces
                 )
             )
-    return found
+    # Widest first, so that each fits in the memory that the one before has freed.
+    return sorted(found, key=lambda band: -band.width)
 
 
 def coarsen(states: np.ndarray, axis: int, factor: int) -> np.ndarray:

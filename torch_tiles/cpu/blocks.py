@@ -107,7 +107,7 @@ class Site(NamedTuple):
         return Way.BATCHED if way is Way.ALONE and entries > 1 else way
 
     def outruns_fused(self, rows: int, keys: int) -> bool:
-        return products.outruns_fused(self.dtype, *self._matrices(rows, keys))
+        return products.outruns_fused(self.dtype, len(self.query), *self._matrices(rows, keys))
 
     def bands(self) -> list[Band]:
         return bands.find(self.program.score, self.box, self.states, self.is_little, self._height)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_tiles.cpu.bands import Band
 from torch_tiles.cpu.blocks import Result, Site, is_zero
+from torch_tiles.cpu.products import SMALL_HEAD
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import evaluate
 from torch_tiles.score.expr import Expr
@@ -50,7 +51,8 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
     bias = parts.full_bias if all(piece.full for piece in band.pieces) else parts.partial_bias
     height = index[2].stop - index[2].start
     few_rows, plain = height < _FEW_ROWS, is_zero(bias) and not masking_of(site.program.score).hides
-    suits = few_rows or ((site.is_little or plain) and not site.outruns_fused(height, band.width))
+    cheap = site.is_little or site.query.shape[3] < SMALL_HEAD
+    suits = few_rows or ((cheap or plain) and not site.outruns_fused(height, band.width))
     if len(runs) != 1 or not suits:
         return False
     query, mask = site.query[index], None

@@ -25,7 +25,9 @@ def matmul(
         out = x.to(wide(x.dtype)) @ w.to(wide(x.dtype))
     elif x.shape[:2] != (1, 1):
         out = x @ w
-    elif x.is_cpu and products.go_alone(dtype, x.shape[2], *w.shape[2:]):
+    elif x.is_cpu and (
+        products.go_alone(dtype, x.shape[2], *w.shape[2:]) or products.go_deep(x, w)
+    ):
         out = products.product(x[0], w[0], way=products.Way.ALONE)[None]
     elif x.is_cpu and (shares := products.column_shares(dtype, x.shape[2], *w.shape[2:])) > 1:
         out = products.in_column_shares(x[0, 0], w[0, 0], shares)[None, None]

@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 
 ROWS = 512  # of a matrix that is multiplied alone, where there are that many
+SMALL_HEAD = 40  # below it, the passes over the scores take longer than the products
 _FEWEST_ROWS = 64
+_FEWEST_DEEP_ROWS = 32
 _FEWEST_GROUPED_ROWS = 96  # the other operand is copied twice
 _MOST_GROUPED_KEYS = 3072
-_FUSED_WINS_BELOW = 192  # rows or keys
+_FUSED_WINS_BELOW_LENGTH = 192
+_FUSED_WINS_BELOW_WORK = 1 << 25  # for each thread; oneDNN also compiles for each new shape
 _FEW_ROWS = 16
 _WORK_PER_THREAD = 3 << 21  # multiply-adds in a call
 _DEEPEST_SUM = 320  # oneDNN keeps one running sum, which past this breaks the accuracy rule
@@ -64,7 +67,20 @@ def go_alone(dtype: torch.dtype, rows: int, depth: int, columns: int) -> bool:
 
 def go_grouped(dtype: torch.dtype, count: int, rows: int, depth: int, columns: int) -> bool:
     """Whether so many such matrices, on the CPU, repay being multiplied as a convolution."""
-    return rows >= _FEWEST_GROUPED_ROWS and _repays_onednn(dtype, count * rows * depth * columns)
+    large = rows >= _FEWEST_GROUPED_ROWS and depth >= SMALL_HEAD
+    return large and _repays_onednn(dtype, count * rows * depth * columns // 2)
+
+
+def go_deep(a: Tensor, b: Tensor) -> bool:
+    """Whether a product whose runs are too small to go alone may do so with all of them at once."""
+    large = a.shape[-2] >= _FEWEST_DEEP_ROWS and _repays_onednn(a.dtype, a.numel() * b.shape[-1])
+    return large and a.stride(-1) == 1 and _joins_runs(b)
+
+
+def _joins_runs(b: Tensor) -> bool:
+    """Whether one convolution can take all runs with no transpose, and their sums are small."""
+    depth, columns = b.shape[-2:]
+    return 2 <= _equal_runs(depth) <= depth // max(columns, 1) and b.stride(-1) == 1
 
 
 def way_for(dtype: torch.dtype, count: int, rows: int, depth: int, keys: int) -> Way:
@@ -76,10 +92,13 @@ def way_for(dtype: torch.dtype, count: int, rows: int, depth: int, keys: int) ->
     return Way.GROUPED if grouped else Way.BATCHED
 
 
-def outruns_fused(dtype: torch.dtype, count: int, rows: int, depth: int, keys: int) -> bool:
+def outruns_fused(
+    dtype: torch.dtype, batch: int, count: int, rows: int, depth: int, keys: int
+) -> bool:
     """Whether those products make up for the passes that ATen's fused attention saves."""
-    way = way_for(dtype, count, rows, depth, keys)
-    large = min(rows, keys) >= _FUSED_WINS_BELOW and _equal_runs(keys) > 0
+    way = way_for(dtype, count, rows, depth, keys) if depth >= SMALL_HEAD else None
+    busy = batch * count * rows * depth * keys >= _FUSED_WINS_BELOW_WORK * torch.get_num_threads()
+    large = busy and min(rows, keys) >= _FUSED_WINS_BELOW_LENGTH and _equal_runs(keys) > 0
     return way is Way.ALONE or (way is Way.GROUPED and large)
 
 
@@ -96,8 +115,7 @@ def product(a: Tensor, b: Tensor, factor: float = 1.0, way: Way = Way.BATCHED) -
     if way is Way.ALONE:
         if by_columns:
             return _scaled_linear(b.mT, a[0], factor).mT
-        # One call serves all runs, if it need not transpose `b` and their sums are small.
-        if runs < 2 or b.stride(2) != 1 or runs * b.shape[2] > a.shape[2]:
+        if not _joins_runs(b):
             return _scaled_linear(a, b[0].T, factor)
     if way is not Way.BATCHED and runs and not by_columns:
         return _convolution(a, b, factor, runs)
