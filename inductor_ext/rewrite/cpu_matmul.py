@@ -27,8 +27,10 @@ _ONEDNN, _SHARED = "oneDNN", "columns shared"
 
 def respell(product: Product, emitter: Emitter) -> None:
     """This is still PyTorch's product, and depends on the processor, so it is no site."""
-    eager, stride = example(product.node), example(product.weight).stride(int(product.transposes))
-    if not (way := _route(example(product.input), stride, eager)):
+    eager, weight = example(product.node), example(product.weight)
+    if not (
+        way := _route(example(product.input), weight.T if product.transposes else weight, eager)
+    ):
         return
     try:
         with emitter.before(product.node, training=False):
@@ -47,7 +49,7 @@ def open_ops(graph: Graph, emitter: Emitter) -> None:
         if node.args[3] is None and is_usual and out.is_cpu and not target_of(out.device):
             with emitter.before(node, out.requires_grad):
                 x, w, bias = torch.fx.map_arg(node.args[:3], emitter.tensor)
-                way = _route(x, w.stride(0), out) if w.dim() == 2 else ""
+                way = _route(x, example(node.args[1]), out) if w.dim() == 2 else ""
                 result = _emit(way, x, w, bias, out)
             emitter.replace(node, result)
             graph.erase_node(node)
@@ -57,17 +59,19 @@ def _sizes(x: Tensor, eager: Tensor) -> tuple[int, int, int]:
     return math.prod(x.shape[:-1]), x.shape[-1], eager.shape[-1]
 
 
-def _route(x: Tensor, stride_along_k: int, eager: Tensor) -> str:
-    """The way that beats `x @ w`, if any. The stride is that of `w`, a matrix."""
+def _route(x: Tensor, w: Tensor, eager: Tensor) -> str:
+    """The way that beats `x @ w`, if any. `w` is a matrix."""
     sizes = _sizes(x, eager)
     if eager.requires_grad or not eager.is_cpu or target_of(eager.device):
         return ""
     if products.go_alone(eager.dtype, *map(hint, sizes)):
         return _ONEDNN
-    if not all(isinstance(n, int) for n in sizes):
+    if not all(isinstance(n, int) for n in (*sizes, *w.shape)):
         return ""
+    if x.dim() == 2 and products.go_deep(x, w):
+        return _ONEDNN
     # Inductor sums a single row itself: quickly and accurately only along the weights' memory.
-    suits = sizes[0] > 1 or known(stride_along_k == 1)
+    suits = sizes[0] > 1 or known(w.stride(0) == 1)
     return _SHARED if suits and products.column_shares(eager.dtype, *sizes) > 1 else ""
 
 

@@ -37,10 +37,10 @@ def suits_inline(site: Site, query: Tensor, key: Tensor, value: Tensor, may_guar
         E.wide(site.dtype), hint(batch), hint(heads) * ungrouped, *sizes
     )
     fuses = as_scale_and_bias(site.score) and same_widths and not _goes_to_sdpa(site)
-    little = is_little(query.shape, keys)
-    if (outruns or fuses) and not learns:
+    little, work = is_little(query.shape, keys), query.numel() * keys
+    if (outruns or fuses) and not learns and (may_guard or isinstance(work, int)):
         most = _OP_BEATS_SDPA if _goes_to_sdpa(site) else _OP_BEATS_SOFTMAX
-        little &= query.numel() * keys <= most * torch.get_num_threads()
+        little &= work <= most * torch.get_num_threads()
     plain = split_factor(site.score)[0].op == "score" and not site.dropout and not site.weight
     op_is_faster = products.go_alone(site.dtype, *sizes) if learns else outruns
     nothing_to_add = plain and same_widths and _goes_to_sdpa(site) and not op_is_faster

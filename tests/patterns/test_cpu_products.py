@@ -1,5 +1,7 @@
 """Products on the CPU: few rows with their columns shared among threads, and many on oneDNN."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch.autograd import forward_ad
 
 import inductor_ext
 import torch_tiles
-from tests.helpers import TRITON, assert_accurate, randn
+from tests.helpers import TRITON, assert_accurate, coin, qkv, randn
 from tests.patterns.harness import assert_matches_eager
 from torch_tiles.cpu import products
 
@@ -90,4 +92,25 @@ def test_forward_mode_and_vmap():
 def test_deep_products(m, n, k):
     args = randn(m, k) + 1, randn(k, n) + 1, randn(n)
     assert products.go_deep(*args[:2])
-    assert_accurate(torch_tiles.split_k_relay, lambda a, b, bias: a @ b + bias, *args)
+
+    def plain(a, b, bias):
+        return a @ b + bias
+
+    relay = torch_tiles.split_k_relay
+    for function in (relay, *(torch.compile(f, backend="tiles") for f in (relay, plain))):
+        assert_accurate(function, plain, *args)
+
+
+@pytest.mark.parametrize(
+    "batch, length, dynamic, kernel",
+    [(1, 64, None, "CPU, one band"), (4, 256, None, "CPU bands"), (4, 64, True, "CPU, one band")],
+)
+def test_short_attention_takes_the_op_if_it_has_enough_work(batch, length, dynamic, kernel):
+    def f(q, k, v, keep):
+        return (q @ k.mT / math.sqrt(q.size(3))).masked_fill(~keep, -1e9).softmax(-1) @ v
+
+    args = *qkv(length, length, 64, (batch, 12)), coin(batch, 1, 1, length)
+    with torch.no_grad():
+        (site,) = inductor_ext.explain(f, dynamic=dynamic)(*args).sites
+        assert_accurate(torch.compile(f, backend="tiles", dynamic=dynamic), f, *args)
+    assert site.kernel == kernel

@@ -135,7 +135,7 @@ def _convolution(a: Tensor, b: Tensor, factor: float, runs: int) -> Tensor:
     pixels = a.transpose(0, 1)
     if factor != 1 and depth < columns:
         pixels, factor = torch.mul(pixels, factor, out=a.new_empty(pixels.shape)), 1
-    image = pixels.contiguous().view(1, rows, 1, -1).permute(0, 3, 1, 2)
+    image = pixels.contiguous().view(1, 1, rows, -1).permute(0, 3, 1, 2)
     if runs == 1 and b.stride(1) < b.stride(2):
         filters = b.mT.contiguous().view(-1, depth, 1, 1)
         out = torch.ops.mkldnn._convolution_pointwise.default(
