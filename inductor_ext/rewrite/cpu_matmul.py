@@ -28,9 +28,8 @@ _ONEDNN, _SHARED = "oneDNN", "columns shared"
 def respell(product: Product, emitter: Emitter) -> None:
     """This is still PyTorch's product, and depends on the processor, so it is no site."""
     eager, weight = example(product.node), example(product.weight)
-    if not (
-        way := _route(example(product.input), weight.T if product.transposes else weight, eager)
-    ):
+    weight = weight.T if product.transposes else weight
+    if not (way := _route(example(product.input), weight, eager)):
         return
     try:
         with emitter.before(product.node, training=False):

@@ -114,3 +114,11 @@ def test_short_attention_takes_the_op_if_it_has_enough_work(batch, length, dynam
         (site,) = inductor_ext.explain(f, dynamic=dynamic)(*args).sites
         assert_accurate(torch.compile(f, backend="tiles", dynamic=dynamic), f, *args)
     assert site.kernel == kernel
+
+
+@pytest.mark.parametrize("size", [8, 64])
+def test_a_dense_mask_is_never_widened_whole(size):
+    args = *qkv(6000, 6000, size, (1, 1)), coin(6000, 6000)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        torch_tiles.attention(*args)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.function_events) < 6000**2

@@ -4,6 +4,7 @@ little to do. It gives m + log(l) alone, which is returned as m, beside an l of 
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from torch_tiles.score.spans import key_span
 
 _SHORT_CAUSAL = 1536  # up to here, its coarse skipping costs less than our bookkeeping
 _FEW_ROWS = 32
+_LARGEST_MASK = 1 << 22  # a band may be the whole matrix
 _kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
@@ -51,7 +53,7 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
     bias = parts.full_bias if all(piece.full for piece in band.pieces) else parts.partial_bias
     height = index[2].stop - index[2].start
     few_rows, plain = height < _FEW_ROWS, is_zero(bias) and not masking_of(site.program.score).hides
-    cheap = site.is_little or site.query.shape[3] < SMALL_HEAD
+    cheap = site.is_little or (site.query.shape[3] < SMALL_HEAD and _is_small(bias, band))
     suits = few_rows or ((cheap or plain) and not site.outruns_fused(height, band.width))
     if len(runs) != 1 or not suits:
         return False
@@ -67,6 +69,11 @@ def attend_band(site: Site, band: Band, results: Result) -> bool:
         query = query.reshape(*key.shape[:2], -1, key.shape[3])
     _store(results, index, _kernel(query, key, value, attn_mask=mask, scale=parts.scale))
     return True
+
+
+def _is_small(bias: Expr, band: Band) -> bool:
+    sizes = [*(part.stop - part.start for part in band.box.slices[:3]), band.width]
+    return math.prod(n for axis, n in zip("bhqk", sizes) if axis in bias.reads) <= _LARGEST_MASK
 
 
 @functools.lru_cache(1024)

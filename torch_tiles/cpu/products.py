@@ -147,7 +147,7 @@ def _convolution(a: Tensor, b: Tensor, factor: float, runs: int) -> Tensor:
             image, filters, None, [0, 0], [0, 0], [1, 1], [1, 1], count * runs, "none", [], ""
         )
     out = out.permute(0, 2, 3, 1).reshape(rows, count, runs, columns)
-    out = (out[:, :, 0] if runs == 1 else out.sum(2)).transpose(0, 1)
+    out = (functools.reduce(torch.add, out.unbind(2)) if runs <= 3 else out.sum(2)).transpose(0, 1)
     return out if factor == 1 else out.mul_(factor)
 
 
