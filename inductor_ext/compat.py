@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import sys
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -50,15 +51,23 @@ def quick_stride_analysis() -> Iterator[None]:
     home: Any = sys.modules[cpp.stride_at_vec_range.__module__]
     thorough = home.stride_at
 
+    def is_short(index: sympy.Expr) -> bool:
+        return sum(1 for _ in sympy.preorder_traversal(index)) <= _LONGEST_SIMPLIFIED
+
+    def simplify(index: sympy.Expr) -> sympy.Expr:
+        return sympy.simplify(index) if is_short(index) else index
+
     def stride_at(index: sympy.Expr, var: sympy.Symbol) -> sympy.Expr:
         index = sympy.sympify(index)  # 2.11 passes an int here, and then fails on it
-        if sum(1 for _ in sympy.preorder_traversal(index)) <= _LONGEST_SIMPLIFIED:
+        if is_short(index):
             return thorough(index, var)
         return (
             sympy.expand(index.xreplace({var: var + 1}) - index) if index.has(var) else sympy.S.Zero
         )
 
-    with mock.patch.object(home, "stride_at", stride_at):
+    # Older versions also simplify the whole index before they look for its stride.
+    quick_sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": simplify})
+    with mock.patch.multiple(home, stride_at=stride_at, sympy=quick_sympy):
         yield
 
 
