@@ -16,12 +16,6 @@ from inductor_ext.report import SiteReport
 from inductor_ext.rewrite.graph import rewrite_graph
 
 
-def _asked_for_dynamic(example_inputs: Sequence[Any]) -> bool:
-    """As opposed to sizes that Dynamo made dynamic on seeing them change."""
-    marked = any(getattr(x, "_dynamo_dynamic_indices", None) for x in example_inputs)
-    return marked or not torch._dynamo.config.assume_static_by_default
-
-
 def compile_and_report(
     graph: GraphModule,
     example_inputs: Sequence[Any],
@@ -31,7 +25,7 @@ def compile_and_report(
     compat.warn_if_unsupported()
     ours, inductor = split_options(options)
     patches = with_our_passes(compat.inductor_patches(mode, inductor))
-    sites = rewrite_graph(graph, ours._replace(may_guard=not _asked_for_dynamic(example_inputs)))
+    sites = rewrite_graph(graph, ours)
     inner = compat.quick_stride_analysis()(compile_fx_inner)  # the backward compiles later
     return compile_fx(graph, example_inputs, inner, patches), sites
 

@@ -9,8 +9,6 @@ _CHOICES = {"kernels": ("auto", "triton")}
 
 class Options(NamedTuple):
     kernels: str = "auto"
-    # Not the user's to set: whether sizes that vary may compile once more, for the sake of speed.
-    may_guard: bool = False
 
 
 def split_options(options: dict[str, Any] | None) -> tuple[Options, dict[str, Any]]:

@@ -1,12 +1,8 @@
 import math
 import os
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-from torch_tiles.cpu import products
-from torch_tiles.cpu.products import Way
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETING else "cpu"
@@ -28,15 +24,6 @@ def arange(*args):
 
 def qkv(rows=70, keys=150, size=32, lead=(2, 2), **options):
     return [randn(*lead, n, size, **options) for n in (rows, keys, keys)]
-
-
-def multiplying(way):
-    """The CPU route multiplies float32 matrices that way, at any size and on any processor."""
-
-    def only(own):
-        return lambda dtype, *sizes: way is own and dtype == torch.float32 and all(sizes)
-
-    return mock.patch.multiple(products, go_alone=only(Way.ALONE), go_grouped=only(Way.GROUPED))
 
 
 def observe(function, args):

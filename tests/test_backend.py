@@ -109,7 +109,6 @@ def test_options_are_not_remembered_and_stock_is_left_alone():
 
     args = qkv(9, 9)
     assert "scored_attention" in code(backend="tiles", options=OPTIONS)
-    assert DEVICE == "cuda" or "scored_attention" not in code(backend="tiles")
     assert "scored_attention" not in (stock := code()) and "_scaled_dot_product" in stock
 
 
@@ -238,9 +237,8 @@ def test_many_batches_and_offsets_past_32_bits():
 
 
 @pytest.mark.once
-@pytest.mark.skipif(DEVICE != "cpu", reason="the CPU route's choice")
-@pytest.mark.parametrize("dynamic, compiles", [(None, 3), (True, 1)])
-def test_small_dynamic_sizes_compile_apart_unless_one_graph_was_asked_for(dynamic, compiles):
+@pytest.mark.parametrize("dynamic, compiles", [(None, 2), (True, 1)])
+def test_no_length_compiles_apart(dynamic, compiles):
     torch._dynamo.utils.counters.clear()
     compiled = torch.compile(causal, backend="tiles", dynamic=dynamic)
     for length in (20, 30, 600, 40, 700):

@@ -18,7 +18,6 @@ from inductor_ext.match.state import example
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion
 from inductor_ext.rewrite.emitter import Emitter
-from inductor_ext.rewrite.inline import attend_inline, suits_inline
 from inductor_ext.rewrite.layouts import rearrange, stored_like, wanted_layout
 from inductor_ext.rewrite.tables import Inputs, mark_tables
 from torch_tiles.kernels.plan import hint
@@ -27,9 +26,6 @@ from torch_tiles.ops import scored_attention as ops
 from torch_tiles.score import variants
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
-from torch_tiles.score.tile_states import state_of
-
-_ONE_BAND = "CPU, one band"
 
 
 def _log_sum_exp(m: Tensor, l: Tensor) -> Tensor:
@@ -66,7 +62,7 @@ class AttentionRewriter:
             out, lse, fusion = self._attend(site, inputs, query, key, value, token_major)
             out = rearrange(out, [*frame.score_dims[:3], frame.value_features], site.result_layout)
             out = out.to(eager.dtype) if token_major and copied_anyway else stored_like(out, eager)
-            newly_saved = out.requires_grad and not site.from_sdpa and fusion.kernel != _ONE_BAND
+            newly_saved = out.requires_grad and not site.from_sdpa
             if newly_saved and self.reader.writes.may_be_written(eager):
                 out = out.neg().neg()  # a copy for the backward's sake; Inductor would drop a clone
             assert out.shape == eager.shape and out.requires_grad <= eager.requires_grad
@@ -108,12 +104,6 @@ class AttentionRewriter:
             if plain := vendor.as_sdpa(program, site.dropout, query, key, value):
                 out = F.scaled_dot_product_attention(query, key, value, **plain)
                 return out, None, fusion("PyTorch SDPA")._replace(text="")
-            if not target and suits_inline(site, query, key, value, self.options.may_guard):
-                if state_of(program.score).has_loads:
-                    # Dead code to the compiler; `explain` reads the mask's tensors from this call.
-                    arguments = (program.text, inputs.tensors, inputs.sizes, None, None)
-                    ops.scored_attention(query, key, value, *arguments, False, False)
-                return attend_inline(site, inputs, query, key, value), None, fusion(_ONE_BAND)
         if site.dropout:
             seed = inputs.add(variants.draw_seed(query.device), "seed")
             dropout = variants.dropout(site.dropout, seed, score.dtype)

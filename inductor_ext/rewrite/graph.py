@@ -15,7 +15,6 @@ from inductor_ext.match.products import find_products
 from inductor_ext.match.reader import Reader
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion, SiteReport, source_of
-from inductor_ext.rewrite import cpu_matmul
 from inductor_ext.rewrite.attention import AttentionRewriter
 from inductor_ext.rewrite.division import floor_truncated_divisions
 from inductor_ext.rewrite.emitter import Emitter
@@ -55,11 +54,7 @@ def rewrite_graph(
         if suits_template(product, options):
             rewrite = functools.partial(rewrite_product, product, emitter, options)
             attempt("matmul", product.node, rewrite)
-        else:
-            cpu_matmul.respell(product, emitter)
     _remove_unused(graph, reader, list(emitter.replaced))
-    if options.kernels == "auto":
-        cpu_matmul.open_ops(graph, emitter)
     module.recompile()
     for _, report in reports:
         log.debug("%s at %s: %s", report.kind, report.source, report.reason or report.kernel)

@@ -12,14 +12,12 @@ from tests.helpers import (
     arange,
     assert_accurate,
     coin,
-    multiplying,
     observe,
     plain_attention,
     qkv,
     randn,
 )
 from torch_tiles import attention
-from torch_tiles.cpu.products import Way
 
 
 def check(*args, **options):
@@ -173,12 +171,10 @@ def test_a_single_key_gives_queries_and_keys_no_gradient(dtype):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("keys", [380, 1100, 2100])
 @pytest.mark.parametrize("mean", [0, 8])
-@pytest.mark.parametrize("way", [Way.ALONE, Way.GROUPED], ids=str)
-def test_long_sums_on_onednn(way, mean, keys, is_causal):
+def test_long_sums(mean, keys, is_causal):
     """Values of one sign show the error of a running sum most."""
     query, key, value = qkv(keys, keys, 64, (1, 2), grad=True)
-    with multiplying(way):
-        check(query, key, value + mean, is_causal=is_causal)
+    check(query, key, value + mean, is_causal=is_causal)
 
 
 def test_float64():

@@ -18,14 +18,12 @@ from tests.helpers import (
     DEVICE,
     DTYPES,
     TRITON,
-    multiplying,
     observe,
     plain_attention,
     plain_softmax,
 )
 from tests.patterns.harness import assert_same
 from torch_tiles.cpu import bands
-from torch_tiles.cpu.products import Way
 
 pytestmark = pytest.mark.timeout(0)
 pick = st.sampled_from
@@ -87,8 +85,8 @@ def test_attention(data, lead, rows, keys, size, dtype, grad):
     args = [data.draw(views(shape, dtype, grad)) for shape in shapes]
     if kind := data.draw(pick([None, torch.bool, dtype])):
         args.append(data.draw(views(broadcasting(data, (*lead, rows, keys)), kind)))
-    little, way = data.draw(st.booleans()), data.draw(pick(Way))
-    with mock.patch.object(bands, "is_little", return_value=little), multiplying(way):
+    little = data.draw(st.booleans())
+    with mock.patch.object(bands, "is_little", return_value=little):
         check(partial(torch_tiles.attention, **options), partial(plain_attention, **options), args)
 
 

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DEVICE, TRITON, arange, coin, multiplying, randn
+from tests.helpers import DEVICE, TRITON, arange, coin, randn
 from tests.patterns.harness import assert_matches_eager, rewritten
-from torch_tiles.cpu.products import Way
 
 FILLS = ["-math.inf", "-1e30", "torch.finfo(s.dtype).min", "-7.0"]
 MASKS = [
@@ -131,8 +130,7 @@ def test_generated_programs_match_eager(source, data):
         return
     compiled, sites = rewritten(scope["f"], kernels, dynamic=data.draw(st.integers(0, 9)) == 9)
     try:
-        with multiplying(data.draw(pick(Way))):
-            assert_matches_eager(compiled, scope["f"], args, unit=1.0)
+        assert_matches_eager(compiled, scope["f"], args, unit=1.0)
     except torch._dynamo.exc.TorchRuntimeError:  # before any backend: mixed dtypes, when empty
         assert not all(x.numel() for x in args)
         outcomes["refused by Dynamo"] += 1
