@@ -1,4 +1,4 @@
-"""Choices that are timed while compiling: once for a GPU and a shape, then kept on disk."""
+"""Choices that are timed while compiling: once for a device and a shape, then kept on disk."""
 
 from __future__ import annotations
 
@@ -16,20 +16,25 @@ from torch._inductor.codecache import write_atomic
 from torch._inductor.runtime.runtime_utils import cache_dir
 
 from inductor_ext.passes import SOURCE_DIGEST
-from torch_tiles.kernels.target import target_of, tf32_allowed
+from torch_tiles.kernels.target import tf32_allowed
+from torch_tiles.routes import machine_of
 
 
 def decided(question: Any, device: torch.device, contest: Callable[[], Any]) -> Any:
     """What `contest` returns, as JSON, the first time that this question is asked."""
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    key = repr(
-        (question, card, target_of(device), torch.__version__, SOURCE_DIGEST, tf32_allowed())
-    )
+    machine = machine_of(device)
+    model: Any = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if machine.cpu:
+        model = sorted(machine.cpu.features), torch.get_num_threads()
+    key = repr((question, model, machine.gpu, torch.__version__, SOURCE_DIGEST, tf32_allowed()))
     record = Path(cache_dir(), "torch_tiles", hashlib.sha256(key.encode()).hexdigest())
-    if not record.exists():
-        with _outside_the_compiler(device):
-            write_atomic(str(record), json.dumps(contest()), make_dirs=True)
-    return json.loads(record.read_text())
+    with contextlib.suppress(OSError, ValueError):  # absent, or cut short
+        return json.loads(record.read_text())
+    with _outside_the_compiler(device):
+        answer = json.dumps(contest())
+    with contextlib.suppress(OSError):
+        write_atomic(str(record), answer, make_dirs=True)
+    return json.loads(answer)
 
 
 def stand_in(
@@ -52,6 +57,7 @@ def _outside_the_compiler(device: torch.device) -> Iterator[None]:
         no_python_dispatcher(),
         torch._guards.tracing(None),
         torch.inference_mode(False),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
         torch.autocast(device.type, enabled=False),
         torch.cuda.device(device if device.type == "cuda" else -1),
         torch.random.fork_rng([device] if device.type == "cuda" else []),

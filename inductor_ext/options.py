@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-_CHOICES = {"kernels": ("auto", "triton")}
+_CHOICES = {"kernels": ("auto", "triton"), "matmul": ("auto", "keep")}
 
 
 class Options(NamedTuple):
     kernels: str = "auto"
+    matmul: str = "auto"
 
 
 def split_options(options: dict[str, Any] | None) -> tuple[Options, dict[str, Any]]:

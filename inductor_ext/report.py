@@ -9,23 +9,24 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tabulate import tabulate
 from torch import Tensor
 from torch.fx import Node
 
-from torch_tiles.cpu.bands import coarsen, tile_states
 from torch_tiles.kernels.plan import hint
+from torch_tiles.portable.attention import tile_states
 from torch_tiles.score import expr as E
 from torch_tiles.score.describe import describe
 from torch_tiles.score.evaluate import Box
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program
-from torch_tiles.score.tile_states import SKIPPED, TILE, state_of
+from torch_tiles.score.tile_states import PARTIAL, SKIPPED, TILE, state_of
 
 _GLYPHS = "·▒█"  # skipped, partial, full
 _WIDEST_MAP = 64
-_FIELDS = ("kind", "source", "fused", "kernel", "mask", "score", "reason")
+_FIELDS = ("kind", "source", "fused", "kernel", "why", "mask", "score", "reason")
 
 
 class Fusion(NamedTuple):
@@ -36,6 +37,7 @@ class Fusion(NamedTuple):
     sizes: Sequence[Any] = ()
     extras: Sequence[str] = ()
     text: str = ""  # the program as the op carries it
+    why: str = ""  # this kernel was chosen
 
     def describe(self, e: E.Expr) -> str:
         return describe(e, self.capture_names, [str(n) for n in self.sizes])
@@ -50,6 +52,12 @@ def source_of(node: Node) -> str:
         if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)
     ]
     return ":".join((users or frames or [("unknown",)])[-1])
+
+
+def _coarsened(states: np.ndarray, axis: int, factor: int) -> np.ndarray:
+    starts = np.arange(0, states.shape[axis], factor)
+    low, high = (f.reduceat(states, starts, axis) for f in (np.minimum, np.maximum))
+    return np.where(low == high, low, PARTIAL)
 
 
 @dataclasses.dataclass
@@ -68,6 +76,11 @@ class SiteReport:
     @property
     def kernel(self) -> str | None:
         return self.fusion and self.fusion.kernel
+
+    @property
+    def why(self) -> str | None:
+        """Why this kernel was chosen."""
+        return self.fusion and self.fusion.why
 
     @property
     def mask(self) -> str | None:
@@ -105,7 +118,7 @@ class SiteReport:
         factor = -(-max(grid.shape) // _WIDEST_MAP)
         rows = [
             "".join(_GLYPHS[state] for state in row)
-            for row in coarsen(coarsen(grid, 0, factor), 1, factor)
+            for row in _coarsened(_coarsened(grid, 0, factor), 1, factor)
         ]
         share, side = (states == SKIPPED).float().mean().item(), TILE * factor
         return "\n".join(
@@ -121,7 +134,7 @@ class Report:
         """Sites that are alike, as a model's layers are, share a row."""
         counts: dict[tuple[str, ...], int] = {}
         for site in self.sites:
-            outcome = site.kernel or f"not fused: {site.reason}"
+            outcome = f"{site.kernel}: {site.why}" if site.fused else f"not fused: {site.reason}"
             row = (
                 site.kind,
                 os.path.basename(site.source),

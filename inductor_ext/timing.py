@@ -1,15 +1,17 @@
-"""Time GPU work without the host's share, by replaying it as a CUDA graph."""
+"""Time work on the CPU, or on a GPU without the host's share, by replaying it as a CUDA graph."""
 
 from __future__ import annotations
 
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 _PAST_L2 = 200 << 20
+_TURNS = 4
 
 
 def copies_past_cache(size: int) -> int:
@@ -20,6 +22,17 @@ def copies_past_cache(size: int) -> int:
 def may_decide(device: torch.device) -> bool:
     """Whether a choice of kernel may depend on a timing."""
     return device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+
+
+def host_microseconds(contenders: Sequence[Sequence[Callable[[], Any]]]) -> list[float]:
+    """The best time of one call of each. They take turns, so that a busy spell slows them alike."""
+    best = [float("inf")] * len(contenders)
+    for _, (i, calls) in itertools.product(range(_TURNS), enumerate(contenders)):
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        best[i] = min(best[i], (time.perf_counter() - start) * 1e6 / len(calls))
+    return best
 
 
 def capture(calls: Sequence[Callable[[], Any]]) -> torch.cuda.CUDAGraph:

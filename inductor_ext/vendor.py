@@ -13,10 +13,31 @@ from torch import Tensor
 
 import torch_tiles
 from inductor_ext import contests, timing
-from torch_tiles.kernels.plan import hint
+from torch_tiles.cpu.processor import FEW_ROWS
+from torch_tiles.kernels.plan import hint, known, power_of_two
+from torch_tiles.routes import machine_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.masking import masking_of, slope
 from torch_tiles.score.program import Program
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+_MOST_TIMED_ROWS = 256  # more only repeat the same blocks
+_CPU_MARGIN = 0.95  # a CPU's timings are noisy, and a tie should not change a model's bits
+_SHORTEST_SOUND_SDPA = 16  # with fewer keys, the CPU's SDPA turns a NaN query into zeros
+
+
+def may_time(device: torch.device) -> bool:
+    on_cpu = device.type == "cpu" and not torch.are_deterministic_algorithms_enabled()
+    return on_cpu or timing.may_decide(device)
+
+
+def _sdpa_may_win(key: Tensor) -> bool:
+    """On the CPU, only with matrix units that our kernels don't use."""
+    machine = machine_of(key.device)
+    if machine.gpu or not machine.cpu:
+        return timing.may_decide(key.device)
+    sound = known(key.shape[2] >= _SHORTEST_SOUND_SDPA)
+    return sound and machine.cpu.has_matrix_units(key.dtype) and may_time(key.device)
 
 
 def as_sdpa(
@@ -38,18 +59,26 @@ def as_sdpa(
         scale=scale,
         enable_gqa=bool(query.shape[1] != key.shape[1]),
     )
-    if not timing.may_decide(query.device):
+    if not _sdpa_may_win(key):
         return None
     contenders = (torch_tiles.attention, F.scaled_dot_product_attention)
-    ours_wins = _first_is_faster(contenders, (query, key, value), options, torch.is_grad_enabled())
+    layouts = [_layout_of(x) for x in (query, key, value)]
+    ours_wins = _first_is_faster(contenders, layouts, query, options, torch.is_grad_enabled())
     return None if ours_wins else options
 
 
-def beats_blas(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
-    if not timing.may_decide(x.device):
-        return False
-    contenders = (torch_tiles.plane_vec_matmul, _blas)
-    return _first_is_faster(contenders, (x, w) if bias is None else (x, w, bias), {}, False)
+def blas_is_faster(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
+    """For `x @ w + bias`, of two matrices."""
+    layouts = [_layout_of(t) for t in (x, w)]
+    if x.is_cpu:
+        rows, depth = layouts[0][0]
+        layouts[0] = (min(power_of_two(rows), _MOST_TIMED_ROWS), depth), (depth, 1)
+    layouts += [] if bias is None else [((hint(w.shape[1]),), (1,))]
+    return not _first_is_faster((torch_tiles.plane_vec_matmul, _blas), layouts, x, {}, False)
+
+
+def _layout_of(x: Tensor) -> Layout:
+    return tuple(map(hint, x.shape)), tuple(map(hint, x.stride()))
 
 
 def _blas(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,36 +87,39 @@ def _blas(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _first_is_faster(
     contenders: Sequence[Callable[..., Tensor]],
-    examples: Sequence[Tensor],
+    layouts: list[Layout],
+    like: Tensor,
     options: dict[str, Any],
     training: bool,
 ) -> bool:
-    device, dtype = examples[0].device, examples[0].dtype
-    layouts = [(tuple(map(hint, x.shape)), tuple(map(hint, x.stride()))) for x in examples]
+    device, dtype = like.device, like.dtype
+
+    def call(function: Callable[..., Tensor], args: list[Tensor]) -> None:
+        out = function(*args, **options)
+        if training:
+            torch.autograd.grad(out, args, out)
 
     def contest() -> bool:
         size = sum(math.prod(shape) for shape, _ in layouts) * dtype.itemsize
+        # Only a product of a few rows waits for a CPU's memory.
+        rotates = not training and (device.type != "cpu" or layouts[0][0][-2] <= FEW_ROWS)
         data = [
             [contests.stand_in(*each, dtype, device).requires_grad_(training) for each in layouts]
-            for _ in range(1 if training else timing.copies_past_cache(size))
+            for _ in range(timing.copies_past_cache(size) if rotates else 1)
         ]
+        calls = [[functools.partial(call, f, args) for args in data] for f in contenders]
         with torch.set_grad_enabled(training):
-            ours, theirs = (
-                _time(functools.partial(f, **options), data, training) for f in contenders
-            )
-        return ours < theirs
+            if device.type != "cpu":
+                return _device_time(calls[0]) < _device_time(calls[1])
+            ours, theirs = timing.host_microseconds(calls)
+        return ours < theirs * _CPU_MARGIN
 
     question = contenders[0].__name__, layouts, dtype, options, training
     return contests.decided(question, device, contest)
 
 
-def _time(function: Callable[..., Tensor], data: list[list[Tensor]], training: bool) -> float:
-    def call(args: list[Tensor]) -> None:
-        out = function(*args)
-        if training:
-            torch.autograd.grad(out, args, out)
-
+def _device_time(calls: Sequence[Callable[[], None]]) -> float:
     try:
-        return timing.device_microseconds([functools.partial(call, args) for args in data] * 2)
+        return timing.device_microseconds([*calls] * 2)
     except torch.OutOfMemoryError:  # SDPA's fallback builds the whole matrix
         return float("inf")

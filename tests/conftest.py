@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE, INTERPRETING, TRITON
-from torch_tiles.cpu import bands
 
 if INTERPRETING:
     from inductor_ext.testing import use_interpreter
@@ -36,12 +35,6 @@ def pytest_collection_modifyitems(config, items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-@pytest.fixture(autouse=True)
-def bands_at_every_size(monkeypatch):
-    """The CPU route would take most test inputs whole, and skip nothing."""
-    monkeypatch.setattr(bands, "is_little", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,9 @@ from inductor_ext import timing
 from inductor_ext.compat import stream_of
 from inductor_ext.passes import compiling_with_our_backend
 from torch_tiles.kernels.plan import Buffer, Operand, Plan, known
-from torch_tiles.kernels.target import tf32_allowed
+from torch_tiles.kernels.target import target_of, tf32_allowed
 from torch_tiles.ops.library import implementations
+from torch_tiles.routes import Route
 
 _SHARED_COUNTERS = 4096
 # Launches leave counters at zero, so a graph zeroes one set for each stream, once a call.
@@ -76,10 +77,23 @@ def _allocate(buffer: Buffer, device: torch.device) -> Any:
     return made[place]
 
 
+def _call_directly(op: Any, fallback: Any, args: Any) -> Any:
+    """The route is known, and the dispatcher would take longer than a small kernel."""
+    earlier = len(V.graph.operations)
+    results = fallback(*args)
+    for operation in V.graph.operations[earlier:]:
+        if isinstance(operation, ir.FallbackKernel) and operation.op_overload is op:
+            operation.set_python_kernel_name(f"torch.ops.{op}.on_cpu")
+    return results
+
+
 def _lower(op: Any, fallback: Any, *args: Any) -> Any:
     node, implementation = V.graph.current_node, implementations[op]
     examples = torch.fx.map_arg(node.args, lambda n: n.meta["val"])
-    target = compiling_with_our_backend() and implementation.target(*examples)
+    route = compiling_with_our_backend() and implementation.choice(*examples).route
+    if route is Route.CPU and not V.graph.cpp_wrapper:
+        return _call_directly(op, fallback, args)
+    target = route is Route.TRITON and target_of(examples[0].device)
     tensors = [x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)]
     if not target or (
         op in _STATIC_ONLY

@@ -6,7 +6,6 @@ Inputs are views into NaN, so a read past one shows. TILES_EXAMPLES sets how man
 import math
 import os
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +22,6 @@ from tests.helpers import (
     plain_softmax,
 )
 from tests.patterns.harness import assert_same
-from torch_tiles.cpu import bands
 
 pytestmark = pytest.mark.timeout(0)
 pick = st.sampled_from
@@ -85,9 +83,7 @@ def test_attention(data, lead, rows, keys, size, dtype, grad):
     args = [data.draw(views(shape, dtype, grad)) for shape in shapes]
     if kind := data.draw(pick([None, torch.bool, dtype])):
         args.append(data.draw(views(broadcasting(data, (*lead, rows, keys)), kind)))
-    little = data.draw(st.booleans())
-    with mock.patch.object(bands, "is_little", return_value=little):
-        check(partial(torch_tiles.attention, **options), partial(plain_attention, **options), args)
+    check(partial(torch_tiles.attention, **options), partial(plain_attention, **options), args)
 
 
 @generated

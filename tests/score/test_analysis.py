@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_tiles.cpu.bands import tile_states
+from torch_tiles.portable.attention import tile_states
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients
 from torch_tiles.score.describe import describe

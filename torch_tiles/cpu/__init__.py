@@ -1,1 +1,1 @@
-"""The ops on PyTorch's own kernels: the CPU route, and inputs that no Triton kernel takes."""
+"""The CPU kernels. This level is their host code; Numba is imported only to compile a loop."""

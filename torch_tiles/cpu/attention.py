@@ -1,97 +1,98 @@
-"""Attention's forward, block by block over the visible keys."""
+"""Launch attention's forward, and the tile map."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import blocks, fused, turns
-from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Parts, Result, Site
-from torch_tiles.cpu.products import product
-from torch_tiles.score.evaluate import Box, evaluate
-from torch_tiles.score.masking import as_scale_and_bias, masking_of
+from torch_tiles.cpu import checks, processor
+from torch_tiles.cpu.launch import (
+    JOBS_PER_WORKER,
+    NO_RELAY,
+    Relay,
+    launch,
+    load,
+    view,
+    workers_for,
+)
+from torch_tiles.cpu.processor import FEW_ROWS
+from torch_tiles.score.program import parse
+from torch_tiles.score.tile_states import TILE, states_shape
+
+_FEATURES_TOGETHER = 1024  # of a job's queries and outputs: 256 kB, which any L2 cache holds
+_SHORTEST_RUN = 8 * TILE
 
 
-def attention(site: Site, sinks: Tensor | None, exact_state: bool, results: Result) -> None:
-    """Without `exact_state`, m is some shift of the logits, and need not be their maximum."""
-    if not results[1].numel() or not site.key.shape[2]:
-        _leave_empty(results, (), 0.0)
-    else:
-        _attend(site, not exact_state and fused.takes(site), results)
-        if site.query.is_cpu:
-            _mend_doubtful_rows(site, results)
-    if sinks is not None:
-        _add_sinks(sinks, site.program.nan_rows, results)
+def shape_of_scores(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, int, int, int]:
+    (batch, heads, height, size), (_, key_heads, length, _) = query.shape, key.shape
+    if heads % key_heads:
+        raise ValueError(f"key's {key_heads} heads must divide query's {heads}")
+    checks.expect("key", key, (batch, key_heads, length, size), query.dtype)
+    checks.expect("value", value, (batch, key_heads, length, value.shape[3]), query.dtype)
+    return batch, heads, height, length
 
 
-def _leave_empty(results: Result, index: tuple[slice, ...], output: float) -> None:
-    for result, value in zip(results, (output, -math.inf, 0.0)):
-        result[index].fill_(value)
+def view_of_states(states: Tensor | None, program: str, shape: tuple[int, ...]) -> Sequence[int]:
+    if states is not None:
+        checks.expect("states", states, states.shape, torch.int8)
+        states = states.expand(*shape[:2], *states_shape(parse(program).score, shape)[2:])
+    return view(states)
 
 
-def _attend(site: Site, may_fuse: bool, results: Result) -> None:
-    if may_fuse and fused.attend_causal(site, results):
-        return
-    for band in site.bands():
-        if not band.pieces:
-            _leave_empty(results, band.box.slices[:3], math.nan if site.program.nan_rows else 0.0)
-        elif not (may_fuse and fused.attend_band(site, band, results)):
-            for block in site.cut(band):
-                _attend_block(site, block, site.parts, results)
-
-
-def _mend_doubtful_rows(site: Site, results: Result) -> None:
-    """Dead rows need the keys that were skipped, and an added mask lets a hidden NaN through."""
-    floor = max(masking_of(site.program.score).dead_below, torch.finfo(site.dtype).min / 2)
-    m = results[1]
-    if not m.min().item() > floor:
-        for box in blocks.flagged_boxes(~(m > floor), site.box):
-            _attend_over_all_keys(site, box, results)
-
-
-def _add_sinks(sinks: Tensor, nan_rows: bool, results: Result) -> None:
+def attention(
+    results: tuple[Tensor, Tensor, Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    program: str,
+    captures: Sequence[Tensor],
+    sizes: Sequence[int],
+    states: Tensor | None,
+    sinks: Tensor | None,
+    token_major: bool,
+    for_backward: bool,
+) -> None:
     out, m, l = results
-    merged = torch.maximum(m, sinks.to(m.dtype))
-    base = merged.nan_to_num(math.nan, math.inf, 0.0)
-    kept = l * (m - base).exp()
-    l.copy_(kept + (sinks - base).exp())
-    m.copy_(merged)
-    if not out.is_cpu or (kept == 0).any():
-        out.masked_fill_(kept[..., None] == 0, 0.0)
-    out.mul_((kept / (l if nan_rows else l.masked_fill(l == 0, 1.0)))[..., None])
+    batch, heads, height, length = shape = shape_of_scores(query, key, value)
+    key_heads, features = key.shape[1], query.shape[3] + out.shape[3]
+    # The backward must find the very scores that m is the maximum of, so it and a forward that
+    # it follows sum them in one order.
+    decodes = height <= FEW_ROWS and not for_backward
+    kernel = "decoding" if decodes else "attention"
+    _kept, words = checks.program_for(kernel, program, query.dtype, shape, captures, sizes)  # type: ignore[arg-type]
+    if sinks is not None:
+        sinks = sinks.to(m.dtype).expand(m.shape)[..., None]
+        checks.expect("sinks", sinks, sinks.shape)
+    # Reading a key takes about as long as a few rows' arithmetic on it.
+    workers = workers_for(batch * (heads * height + key_heads * FEW_ROWS) * length * features)
+    jobs, relay, together = workers * JOBS_PER_WORKER, None, 1
+    if not decodes:
+        bands = batch * heads * -(-height // TILE)
+        together = max(1, min(bands // jobs, _FEATURES_TOGETHER // features))
+    elif workers > 1 and (runs := min(jobs // (batch * key_heads), length // _SHORTEST_RUN)) > 1:
+        stride = processor.host().padded(out.shape[3], m.dtype)
+        size = heads // key_heads * height * (stride + 2) + TILE
+        relay = Relay(batch * key_heads, runs, size, m.dtype)
+    call = [
+        *view(query), *view(key), *view(value), *view(out), m.data_ptr(), l.data_ptr(),
+        *view(sinks), *view_of_states(states, program, shape),
+        *(relay.words if relay else NO_RELAY), together, *words,
+    ]  # fmt: skip
+    launch(load(kernel, query.dtype), workers, call)
 
 
-def _attend_block(site: Site, block: Band, parts: Parts | None, results: Result) -> None:
-    per_row = results[0], results[1][..., None], results[2][..., None]
-    for turn in turns.turns_of(site, block, parts, *per_row):
-        out, m, l = turn.rows
-        logits = turns.logits_of(site, turn, parts)
-        shift = turns.over_keys(torch.amax, logits, turn, m).nan_to_num(math.nan, math.inf, 0.0)
-        weights = turns.exponentiate(logits, shift)
-        total = turns.over_keys(torch.sum, weights, turn, l)
-        if turn.weight is not None:
-            weights *= turn.weight
-        acc = product(weights.view(*turn.query.shape[:2], -1), turn.value, way=turn.way)
-        divisor = total if site.program.nan_rows else total.clamp(min=torch.finfo(l.dtype).tiny)
-        torch.div(acc.view(out.shape), divisor, out=out)
-
-
-def _attend_over_all_keys(site: Site, box: Box, results: Result) -> None:
-    additive = None if site.program.weight else as_scale_and_bias(site.program.score)
-    for rows in blocks.steps(box.slices[2], max(1, (1 << 21) // site.key.shape[2])):
-        part = first = box.along(2, rows)
-        # Rows of one fill so large that it swallows any score are all alike.
-        if additive and _is_one_vast_fill(evaluate(additive[2], part)):
-            first = box.along(2, slice(rows.start, rows.start + 1))
-        for block in site.blocks_over_all_keys(first):
-            _attend_block(site, block, None, results)
-        for result in results if first is not part else ():
-            result[part.slices[:3]] = result[first.slices[:3]].clone()
-
-
-def _is_one_vast_fill(bias: Tensor) -> bool:
-    lowest, highest = bias.aminmax()
-    return bool(lowest == highest < -(torch.finfo(bias.dtype).max ** 0.75))
+def tile_states(
+    states: Tensor,
+    anchor: Tensor,
+    program: str,
+    captures: Sequence[Tensor],
+    sizes: Sequence[int],
+    shape: Sequence[int],
+) -> None:
+    _kept, words = checks.program_for("tile_states", program, None, shape, captures, sizes)
+    workers = workers_for(states.numel() * TILE * TILE)
+    rows = -(-math.prod(states.shape[:3]) // (workers * JOBS_PER_WORKER))
+    launch(load("tile_states"), workers, [*view(states), rows, *words])

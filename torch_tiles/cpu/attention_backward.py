@@ -1,139 +1,102 @@
-"""Attention's backward, block by block over the visible keys.
-
-ATen's fused backward is no faster, and works from m + log(l), which is too coarse.
-"""
+"""Launch attention's backward, and sum the learned tables' gradients over its jobs."""
 
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import blocks, turns
-from torch_tiles.cpu.bands import Band
-from torch_tiles.cpu.blocks import Parts, Site
-from torch_tiles.cpu.products import product
-from torch_tiles.cpu.turns import Turn, unfolded
+from torch_tiles.cpu import checks, processor
+from torch_tiles.cpu.attention import shape_of_scores, view_of_states
+from torch_tiles.cpu.launch import NO_RELAY, Relay, address, launch, load, view, workers_for
 from torch_tiles.score import expr as E
-from torch_tiles.score.derivative import gradients, learned_table, varies_along
-from torch_tiles.score.evaluate import Box, evaluate, lag_window
+from torch_tiles.score.derivative import learned_table, varies_along
+from torch_tiles.score.evaluate import Box, lag_window
 from torch_tiles.score.expr import Expr
-from torch_tiles.score.masking import masking_of, split_factor
+from torch_tiles.score.program import parse
+from torch_tiles.score.tile_states import TILE
 
 
-class Rows(NamedTuple):
-    """Each row's terms. Weights stay unnormalised, which spares each score a pass."""
+class _TableSums:
+    """Jobs that would add to the same element get a copy each. Queries are the dense axis."""
 
-    shift: Tensor
-    normaliser: Tensor
-    d_out: Tensor  # normalised
-    pull: Tensor  # is written
-    d_lse: Tensor | None = None
+    def __init__(
+        self, table: Expr, shape: Sequence[int], shares: Sequence[int], dtype: torch.dtype
+    ) -> None:
+        (batch, heads, height, length), along = shape, varies_along(table)
+        own = [index is not E.ZERO for index in table.args[:2]] + ["q" in along]
+        lead = [n if varies else 1 for n, varies in zip((batch, heads), own)]
+        copies = [1 if varies else n for n, varies in zip(shares, own)]
+        # Even a scalar is summed key by key first, which keeps each running sum short.
+        matrix = {"lag": (1, height + length - 1), "q": (1, height), "qk": (length, height)}
+        size = [*lead, *copies, *matrix.get(along, (length, 1))]
+        self.table, self.sums = table, torch.zeros(size, dtype=dtype, device="cpu")
+        strides = [step if n > 1 else 0 for n, step in zip(size, self.sums.stride())]
+        start = self.sums.data_ptr()
+        if along == "lag":  # stored backwards, so that the queries' order is kept
+            start, strides[-2:] = start + (length - 1) * self.sums.element_size(), (-1, 1)
+        self.words = (start, *strides)
 
-
-class Sums(NamedTuple):
-    query: Tensor | None
-    key: Tensor | None
-    value: Tensor | None
-    tables: dict[Expr, Tensor]
+    def write(self, total: Tensor, box: Box) -> None:
+        found, index = self.sums.sum((2, 3, 4)), self.table.args
+        parts = [slice(0, 1) if i is E.ZERO else part for i, part in zip(index, box.slices)]
+        if varies_along(self.table) == "lag":
+            parts[3] = lag_window(index[3], box)
+        target = total.zero_()[tuple(parts)]
+        found = found.flip(3) if varies_along(self.table) == "lag" else found.mT
+        target.copy_(found.sum_to_size(target.shape))
 
 
 def attention_backward(
-    site: Site, d_out: Tensor, d_l: Tensor | None, m: Tensor, l: Tensor, sums: Sums
-) -> Tensor:
-    """Adds into `sums`, which are in the score's dtype, and returns the rows' pulls."""
-    if not m.numel() or not site.key.shape[2]:
-        return torch.zeros_like(m)
-    site = site._replace(backward=True)
-
-    def terms(wanted: Tensor) -> Rows:
-        factor, shift = l.reciprocal().where(wanted, 0.0), m.where(wanted, math.inf)[..., None]
-        d_lse = None if d_l is None else (d_l * l)[..., None]
-        return Rows(
-            shift, factor[..., None], d_out * factor[..., None], torch.zeros_like(shift), d_lse
-        )
-
-    counted = torch.ones_like(m, dtype=torch.bool) if site.program.nan_rows else l != 0
-    dead = (m <= masking_of(site.program.score).dead_below) | l.isnan()  # reach hidden keys too
-    dead &= counted & site.query.is_cpu
-    rows = terms(counted & ~dead)
-    for band in site.bands():
-        for block in site.cut(band) if band.pieces else ():
-            _add_block(site, block, site.parts, rows, sums)
-    pull = rows.pull
-    if site.query.is_cpu and dead.any():
-        rows = terms(dead)
-        for box in blocks.flagged_boxes(dead, site.box):
-            for block in site.blocks_over_all_keys(box):
-                _add_block(site, block, None, rows, sums)
-        pull = rows.pull.where(dead[..., None], pull)
-    return pull[..., 0]
-
-
-def _add_along_keys(site: Site, block: Band, total: Tensor, part: Tensor) -> None:
-    for keys, columns in block.placed(block.runs()):
-        target = total[(*site.key_index(block.box), keys)]
-        target.add_(part[:, columns].view(target.shape))
-
-
-def _add_block(site: Site, block: Band, parts: Parts | None, rows: Rows, sums: Sums) -> None:
-    for turn in turns.turns_of(site, block, parts, *(x for x in rows if x is not None)):
-        _add_turn(site, turn, parts, sums)
-
-
-def _add_turn(site: Site, turn: Turn, parts: Parts | None, sums: Sums) -> None:
-    block, way, query, key, value, weight = turn[:6]
-    rows, score = Rows(*turn.rows), site.program.score
-    d_out = rows.d_out.reshape(*query.shape[:2], -1)
-    weights = turns.exponentiate(turns.logits_of(site, turn, parts), rows.shift)
-    d_scores = product(d_out, value.mT, way=way)
-    upstream = unfolded(d_scores, block)
-    (upstream if weight is None else upstream.mul_(weight)).mul_(weights)
-    # Summed from these very terms, not from the output, so that it cancels against them.
-    delta = turns.over_keys(torch.sum, upstream, turn, rows.pull)
-    if parts and delta.isnan().any():  # perhaps from a hidden key, under a mask that was added
-        return _add_turn(site, turn._replace(biases=[]), None, sums)
-    delta = delta if rows.d_lse is None else delta - rows.d_lse
-    upstream.addcmul_(weights, delta * rows.normaliser, value=-1)
-    if sums.value is not None:
-        weights = (weights if weight is None else weights.mul_(weight)).view(d_scores.shape)
-        _add_along_keys(site, block, sums.value, product(weights.mT, d_out, way=way))
-
-    # A hidden key has no weight, so its upstream is zero whatever the mask's derivative.
-    root = score if parts is None else masking_of(score).inner
-    d_product, *d_tables = found = gradients(root, (E.score(site.dtype), *sums.tables))
-    reads_score = any("score" in gradient.reads for gradient in found)
-    given = {"score": unfolded(product(query, key.mT, way=way), block)} if reads_score else {}
-    for keys, columns in block.placed(block.runs()):
-        box = block.box.along(3, keys)
-        leaves = {name: x[..., columns] for name, x in {"upstream": upstream, **given}.items()}
-        for (table, total), d_table in zip(sums.tables.items(), d_tables):
-            gradient = evaluate(d_table, box, consume="", **leaves).expand_as(leaves["upstream"])
-            _add_to_table(table, total, gradient, box)
-    d_product, factor = split_factor(d_product)
-    turns.apply_in_place(d_product, block, upstream, "upstream", **given)
-    if sums.query is not None:
-        d_query = product(d_scores, key, factor, way)
-        sums.query[block.box.slices[:3]].add_(unfolded(d_query, block))
-    if sums.key is not None:
-        _add_along_keys(site, block, sums.key, product(d_scores.mT, query, factor, way))
-
-
-def _add_to_table(table: Expr, total: Tensor, gradient: Tensor, box: Box) -> None:
-    index = [slice(0, 1) if i.is_const else part for i, part in zip(table.args, box.slices)]
-    if varies_along(table) == "lag":
-        index[3] = lag_window(table.args[3], box)
-        height, width = gradient.shape[2:]
-        gradient = gradient.sum_to_size(*total[tuple(index)].shape[:2], height, width)
-        # Read with rows one shorter than they are stored, diagonals become columns.
-        padded = torch.nn.functional.pad(gradient.flip(2), (0, height)).flatten(2)
-        gradient = padded[..., :-height].unflatten(2, (height, height + width - 1))
-    part = total[tuple(index)]
-    part.add_(gradient.sum_to_size(part.shape))
-
-
-def tables_of(site: Site, learned: Sequence[int], totals: Sequence[Tensor]) -> dict[Expr, Tensor]:
-    return {learned_table(site.program.score, slot): t for slot, t in zip(learned, totals)}
+    results: list[Tensor],
+    d_out: Tensor,
+    d_l: Tensor | None,
+    out: Tensor,
+    m: Tensor,
+    l: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    program: str,
+    captures: Sequence[Tensor],
+    sizes: Sequence[int],
+    states: Tensor | None,
+    learned: Sequence[int],
+    want_query: bool,
+    want_keys: bool,
+) -> None:
+    d_query, d_key, d_value, *totals, delta = results
+    batch, heads, height, length = shape = shape_of_scores(query, key, value)
+    key_heads, dtype = key.shape[1], delta.dtype
+    checks.expect("d_out", d_out, (*shape[:3], value.shape[3]), query.dtype)
+    rows = [checks.dense(name, t, shape[:3], dtype) for name, t in dict(m=m, l=l, d_l=d_l).items()]
+    _kept, words = checks.program_for(
+        "attention_backward", program, query.dtype, shape, captures, sizes, tuple(learned)
+    )
+    widths = [processor.host().padded(x.shape[3], dtype) for x in (key, value)]
+    workers = workers_for(math.prod(shape) * sum(widths) * 2)
+    matrices, bands = batch * key_heads, heads // key_heads * -(-height // TILE)
+    runs = min(workers // math.gcd(workers, matrices), bands) if matrices < 2 * workers else 1
+    shares = [batch, key_heads, runs]
+    if learned:  # few jobs, for few copies of a table
+        shares[1] = math.gcd(key_heads, workers) if batch >= workers else key_heads
+        shares[0] = min(batch, -(-workers // shares[1]))
+    relay = Relay(matrices, runs, length * sum(widths) * want_keys, dtype) if runs > 1 else None
+    score = parse(program).score
+    tables = [_TableSums(learned_table(score, slot), shape, shares, dtype) for slot in learned]
+    described = array("q", [word for table in tables for word in table.words])
+    wanted = [d_query if want_query else None, *((d_key, d_value) if want_keys else (None, None))]
+    call = [
+        *(word for t in (query, key, value, d_out, *wanted) for word in view(t)),
+        *map(address, rows), delta.data_ptr(), *view_of_states(states, program, shape),
+        *(relay.words if relay else NO_RELAY), described.buffer_info()[0], len(tables),
+        *shares[:2], *words,
+    ]  # fmt: skip
+    launch(load("attention_backward", query.dtype), workers, call)
+    if not want_query:
+        d_query.zero_()
+    for table, total in zip(tables, totals):
+        table.write(total, Box.whole(shape, captures, sizes, query.device))

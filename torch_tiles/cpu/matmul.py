@@ -1,60 +1,109 @@
-"""The matrix products in PyTorch."""
+"""Launch a matmul: choose its kernel, its blocks, and the runs that K is split into."""
 
 from __future__ import annotations
+
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import products
+from torch_tiles.cpu import checks
+from torch_tiles.cpu.launch import JOBS_PER_WORKER, Relay, launch, load, view, workers_for
+from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.score.expr import wide
+from torch_tiles.score.tile_states import TILE
 
-_ROWS, _DEPTH = 16, 64
+# A block's sums take 384 kB at most, and a step's panel 64 kB, which any L2 cache holds together.
+_TALLEST, _WIDEST, _STEP = 384, 4 * TILE, 256
+_STREAMS = 32  # rows of weights that are read side by side: what a prefetcher can follow
+_STEPS_IN_A_RUN = 64  # a longer running sum would lose accuracy
+
+
+class _Plan(NamedTuple):
+    kernel: str
+    transposed: bool
+    rows: int
+    columns: int
+    step: int
+    runs: int
+    boxes: int  # blocks whose runs are shared among the workers; 0 if none are
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _even_piece(total: int, largest: int, multiple: int) -> int:
+    """The size that cuts `total` into equal pieces of at most about `largest`."""
+    return _ceil_div(_ceil_div(total, _ceil_div(total, largest)), multiple) * multiple
+
+
+@functools.lru_cache(4096)
+def _plan(
+    sizes: tuple[int, int, int, int],
+    along_k: bool,
+    splits: int | None,
+    interleaved: bool,
+    workers: int,
+) -> _Plan:
+    """`along_k` says that the weights are stored as `nn.Linear` stores them."""
+    count, height, length, width = sizes
+    jobs = workers * JOBS_PER_WORKER if workers > 1 else 1
+    # With `splits` given, one kernel serves all heights, so that a row's bits don't depend on it.
+    if height <= FEW_ROWS and splits is None:
+        kernel, transposed, rows = "plane_vec", False, height
+        step = 16 * _STEP if along_k else _STREAMS
+        shares = _ceil_div(jobs if along_k else workers, count)
+        columns = _even_piece(width, min(_ceil_div(width, shares), 16 * _WIDEST), TILE)
+    else:
+        # Packing transposes an operand that is stored along K, so the smaller one is packed.
+        kernel, transposed, step = "matmul", along_k and height < width, _STEP
+        height, width = (width, height) if transposed else (height, width)
+        columns = _even_piece(width, _WIDEST, TILE)
+        down = _ceil_div(jobs, count * _ceil_div(width, columns))
+        rows = _even_piece(height, max(min(_ceil_div(height, down), _TALLEST), 2 * TILE), 16)
+    boxes = count * _ceil_div(height, rows) * _ceil_div(width, columns)
+    runs = splits or max(_ceil_div(length, step * _STEPS_IN_A_RUN), 1)
+    if splits is None and boxes < workers:
+        runs = max(runs, min(_ceil_div(jobs, boxes), length // _STEP))
+    runs = min(runs, _ceil_div(length, TILE))
+    shared = boxes if runs > 1 and workers > 1 and boxes < jobs and runs <= 4 * jobs else 0
+    step = TILE if interleaved else min(step, _ceil_div(length, TILE) * TILE)
+    return _Plan(kernel, transposed, rows, columns, step, runs, shared)
 
 
 def matmul(
+    out: Tensor,
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
     splits: int | None,
     interleaved: bool,
-    dtype: torch.dtype,
-) -> Tensor:
-    if splits is not None and x.numel() and w.numel():
-        out = _in_runs(x.to(wide(x.dtype)), w.to(wide(x.dtype)), splits, interleaved)
-    elif dtype != x.dtype:
-        out = x.to(wide(x.dtype)) @ w.to(wide(x.dtype))
-    elif x.shape[:2] != (1, 1):
-        out = x @ w
-    elif x.is_cpu and (
-        products.go_alone(dtype, x.shape[2], *w.shape[2:]) or products.go_deep(x, w)
-    ):
-        out = products.product(x[0], w[0], way=products.Way.ALONE)[None]
-    elif x.is_cpu and (shares := products.column_shares(dtype, x.shape[2], *w.shape[2:])) > 1:
-        out = products.in_column_shares(x[0, 0], w[0, 0], shares)[None, None]
-    elif bias is None or bias.dtype != dtype:
-        out = (x[0, 0] @ w[0, 0])[None, None]
-    else:
-        return torch.addmm(bias[0, 0], x[0, 0], w[0, 0])[None, None]
-    return (out if bias is None else _plus(out, bias)).to(dtype).contiguous()
-
-
-def _plus(out: Tensor, bias: Tensor) -> Tensor:
-    return out.add_(bias) if bias.dtype == out.dtype else out + bias
-
-
-def _in_runs(x: Tensor, w: Tensor, splits: int, interleaved: bool) -> Tensor:
-    """BLAS sums in an order that depends on the shape, so all calls get equally many rows."""
-    height, length = x.shape[2:]
-    tiles = torch.arange(length, device=x.device) // _DEPTH
-    count = -(-length // _DEPTH)
-    owners = tiles % splits if interleaved else tiles // -(-count // splits)
-    x = torch.nn.functional.pad(x, (0, 0, 0, -height % _ROWS))
-    out = x.new_zeros(*x.shape[:3], w.shape[3])
-    for run in range(min(splits, count)):
-        k = (owners == run).nonzero()[:, 0]
-        for rows, weights, total in zip(
-            *(t.flatten(0, 1) for t in (x[..., k], w[:, :, k].contiguous(), out))
-        ):
-            for block, sums in zip(rows.split(_ROWS), total.split(_ROWS)):
-                sums += block.clone(memory_format=torch.contiguous_format) @ weights
-    return out[:, :, :height]
+    out_dtype: torch.dtype,
+) -> None:
+    dtype, (batch, heads, height, length), width = x.dtype, x.shape, out.shape[3]
+    checks.floating(dtype, out_dtype)
+    checks.expect("w", w, (batch, heads, length, width), dtype)
+    if splits is not None and splits < 1:
+        raise ValueError(f"splits must be at least 1, got {splits}")
+    result = out
+    if out_dtype != dtype or (bias is not None and bias.dtype != dtype):
+        bias = None if bias is None else bias.to(wide(dtype))
+        result = out if out_dtype == wide(dtype) else torch.empty_like(out, dtype=wide(dtype))
+    if bias is not None:
+        checks.expect("bias", bias, out.shape)
+    workers = workers_for(batch * heads * (height + FEW_ROWS) * length * width)
+    plan = _plan(
+        (batch * heads, height, length, width), w.stride(2) == 1, splits, interleaved, workers
+    )
+    size = plan.rows * plan.columns
+    relay = Relay(plan.boxes, plan.runs, size, wide(dtype)) if plan.boxes else None
+    operands = (*view(w.mT), *view(x.mT)) if plan.transposed else (*view(x), *view(w))
+    call = [
+        *operands, *view(result), *view(bias), *(relay.words if relay else (0, 0, plan.runs)),
+        plan.transposed, plan.rows, plan.columns, plan.step, interleaved,
+    ]  # fmt: skip
+    launch(load(plan.kernel, dtype, result.dtype), workers, call)
+    if result is not out:
+        out.copy_(result)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu.softmax import finish, weigh
 from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import define_composite
 from torch_tiles.ops.scored_attention import attend
 from torch_tiles.ops.softmax import SoftmaxState, check_state
+from torch_tiles.portable.softmax import finish, weigh
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
 from torch_tiles.score.program import Program

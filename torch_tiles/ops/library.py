@@ -12,40 +12,57 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_tiles.kernels import replay
-from torch_tiles.kernels.target import Target, target_of
+from torch_tiles.kernels.target import target_of
 from torch_tiles.revision import REVISION
+from torch_tiles.routes import Choice, Route, Work, choose_route, machine_of
 
 _library = torch.library.Library("tiles", "DEF")
 _UNDER_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
-KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Implementation(NamedTuple):
+    """An op on each route."""
+
     allocate: Callable[..., Any]  # the outputs, unfilled: the fake kernel too
-    portable: Callable[..., Any]  # in PyTorch
-    planner_name: str  # imported on first use, since it needs Triton
-    suits_kernel: Callable[..., bool]
+    work: Callable[..., Work]
+    portable: Callable[..., Any]  # returns values, to be copied into the outputs
+    # These two take the outputs first, and fill them. By name, since they need Triton and LLVM.
+    planner_name: str
+    cpu_name: str
 
     @property
     def planner(self) -> Callable[..., None]:
         return _resolve(f"torch_tiles.kernels.{self.planner_name}")
 
-    def target(self, *args: Any) -> Target | None:
-        """Where the Triton kernel would run these arguments, if it takes them."""
-        target = target_of(args[0].device)
-        return target if target and self.suits_kernel(*args) else None
+    def choice(self, *args: Any) -> Choice:
+        return choose_route(self.work(*args), machine_of(args[0].device))
+
+    def on_cpu(self, *args: Any) -> Any:
+        outputs = self.allocate(*args)
+        _resolve(f"torch_tiles.cpu.{self.cpu_name}")(outputs, *args)
+        return outputs
+
+    def in_pytorch(self, *args: Any) -> Any:
+        outputs = self.allocate(*args)
+        with torch._C._DisableAutocast():
+            for output, found in zip(_listed(outputs), _listed(self.portable(*args))):
+                output.copy_(found)
+        return outputs
 
     def __call__(self, *args: Any) -> Any:
-        target = self.target(*args)
-        if target is None:
-            with torch._C._DisableAutocast():
-                outputs = self.portable(*args)
-            replay.record_function(self.portable, args, outputs)
+        route = self.choice(*args).route
+        if route is Route.TRITON:
+            outputs, run = self.allocate(*args), _resolve("torch_tiles.kernels.eager:run")
+            run(self.planner, target_of(args[0].device), _listed(outputs), *args)
             return outputs
-        outputs = self.allocate(*args)
-        listed = [outputs] if isinstance(outputs, Tensor) else outputs
-        _resolve("torch_tiles.kernels.eager:run")(self.planner, target, listed, *args)
+        function = self.on_cpu if route is Route.CPU else self.in_pytorch
+        outputs = function(*args)
+        replay.record_function(function, args, outputs)
         return outputs
+
+
+def _listed(outputs: Any) -> Sequence[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else outputs
 
 
 _resolve = functools.cache(pkgutil.resolve_name)
@@ -70,6 +87,7 @@ def define(
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     op = getattr(torch.ops.tiles, name).default
     implementations[op] = implementation
+    op.on_cpu = implementation.on_cpu  # for compiled code
     lists = [
         i for i, arg in enumerate(op._schema.arguments) if isinstance(arg.type, torch.ListType)
     ]

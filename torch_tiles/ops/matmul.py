@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import matmul as cpu
+from torch_tiles.kernels.plan import known
 from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import (
-    KERNEL_DTYPES,
     Gradient,
     Implementation,
     define,
     define_composite,
     fold_into_batch,
 )
+from torch_tiles.portable import matmul as portable
+from torch_tiles.routes import Route, Work, choose_route, machine_of
 
 SPREADS = ("contiguous", "interleaved")
 MOST_SPLITS = 1024
@@ -93,15 +94,23 @@ _matmul = define_composite(
 )
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Our GPU kernel is for skinny products alone, and a backward's are not."""
+    on_cpu = choose_route(work_of(a, b), machine_of(a.device)).route is Route.CPU
+    return relayed_matmul(a, b, None, None, False, a.dtype) if on_cpu else a @ b
+
+
 def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
     x, w, bias = ctx.saved_tensors
     d_out = upstream.to(x.dtype)
-    d_x, d_w = d_out @ w.mT if ctx.needs[0] else None, x.mT @ d_out if ctx.needs[1] else None
+    d_x, d_w = _product(d_out, w.mT) if ctx.needs[0] else None, None
+    if ctx.needs[1]:  # laid out as w is, so that a linear layer's gradient needs no copy
+        d_w = _product(d_out.mT, x).mT if known(w.stride(2) == 1) else _product(x.mT, d_out)
     return [d_x, d_w, upstream.to(bias.dtype) if ctx.needs[2] else None, None, None, None]
 
 
-def _suits_kernel(x: Tensor, w: Tensor, *_: Any) -> bool:
-    return x.dtype in KERNEL_DTYPES and x.numel() != 0 and w.numel() != 0
+def work_of(x: Tensor, w: Tensor, *_: Any) -> Work:
+    return Work(x.dtype, 0 in x.shape or 0 in w.shape)
 
 
 # All tensors are 4-d, and expanded to one batch.
@@ -110,9 +119,10 @@ relayed_matmul = define(
     " ScalarType out_dtype) -> Tensor",
     Implementation(
         lambda x, w, *rest: x.new_empty(*x.shape[:3], w.shape[3], dtype=rest[-1]),
-        cpu.matmul,
+        work_of,
+        portable.matmul,
         "matmul:plan_matmul",
-        _suits_kernel,
+        "matmul:matmul",
     ),
     Gradient(lambda ctx, args, _: args[:3], _backward),
     fold_into_batch,

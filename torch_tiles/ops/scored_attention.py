@@ -9,30 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import attention as cpu
-from torch_tiles.cpu import attention_backward as cpu_backward
-from torch_tiles.cpu import bands
-from torch_tiles.cpu.blocks import Result, Site
-from torch_tiles.cpu.positions import with_counted_positions
+from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.kernels.plan import hint, known
-from torch_tiles.kernels.target import target_of
-from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, fold_into_batch
+from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
+from torch_tiles.portable import attention as portable
+from torch_tiles.routes import Route, Work, choose_route, machine_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import Box
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
 from torch_tiles.score.spans import key_span, query_span
-from torch_tiles.score.tile_states import TILE, state_of, states_shape
+from torch_tiles.score.tile_states import TILE, states_shape
 
-LARGEST_HEAD = 256
+Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
+
 _SHORT = 4 * TILE  # up to here, a map costs a kernel more than it saves
 
 
-def suits_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> bool:
-    sizes = (*query.shape, *value.shape)
-    fits = query.shape[3] <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD
-    return query.dtype in KERNEL_DTYPES and fits and all(n != 0 for n in sizes)
+def work_of(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Work:
+    is_empty = 0 in query.shape or 0 in value.shape
+    return Work(query.dtype, is_empty, max(int(query.shape[3]), int(value.shape[3])))
+
+
+LARGEST_HEAD = 256
+
+
+def suits_kernel(*args: Any) -> bool:
+    return choose_route(work_of(*args), machine_of(args[0].device)).route is Route.TRITON
 
 
 def attend(
@@ -56,22 +60,20 @@ def attend(
 
     mapped = _needs_map(program.score, query, key, value, learns_keys=any(learning[:2]))
     states = share_map(make_map) if mapped else None
-    # m + log(l) is too coarse for a backward, or to weigh a sink against
-    exact_state = exact_state or any(learning) or sinks is not None
     return scored_attention(
-        query, key, value, program.text, captures, sizes, states, sinks, token_major, exact_state
+        query, key, value, program.text, captures, sizes, states, sinks, token_major, any(learning)
     )
 
 
 def _needs_map(score: Expr, query: Tensor, key: Tensor, value: Tensor, learns_keys: bool) -> bool:
     """Whether skipping tiles takes a map, rather than index arithmetic alone."""
-    if not masking_of(score).hides or query.numel() == 0 or key.numel() == 0:
+    route = choose_route(work_of(query, key, value), machine_of(query.device)).route
+    short = known(query.shape[2] <= _SHORT) and known(key.shape[2] <= _SHORT)
+    if route is Route.PORTABLE or short or not masking_of(score).hides:
         return False
-    if target_of(query.device) and suits_kernel(query, key, value):
-        short = known(query.shape[2] <= _SHORT) and known(key.shape[2] <= _SHORT)
-        return not short and (not key_span(score) or (learns_keys and not query_span(score)))
-    worth_cutting = not known(bands.is_little(query.shape, key.shape[2]))
-    return query.is_cpu and state_of(score).has_loads and worth_cutting
+    if route is Route.CPU:  # a few rows look at their mask as quickly as a map could
+        return not key_span(score) and not known(query.shape[2] <= FEW_ROWS)
+    return not key_span(score) or (learns_keys and not query_span(score))
 
 
 def _allocate_states(
@@ -83,7 +85,9 @@ def _allocate_states(
 def _portable_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:
-    return bands.tile_states(parse(program).score, Box.whole(shape, captures, sizes, anchor.device))
+    return portable.tile_states(
+        parse(program).score, Box.whole(shape, captures, sizes, anchor.device)
+    )
 
 
 # `anchor` only names the device, since a mask may have no captures.
@@ -91,7 +95,11 @@ tile_states = define(
     "tile_states(Tensor anchor, str program, Tensor[] captures, SymInt[] sizes, SymInt[] shape)"
     " -> Tensor",
     Implementation(
-        _allocate_states, _portable_states, "tile_map:plan_tile_states", lambda *_: True
+        _allocate_states,
+        lambda *args: Work(torch.int8, is_empty=0 in args[-1]),
+        _portable_states,
+        "tile_map:plan_tile_states",
+        "attention:tile_states",
     ),
     gradient=None,
 )
@@ -113,11 +121,8 @@ def _allocate(
 
 
 def _portable(*args: Any) -> Result:
-    query, key, value, program, captures, sizes, states, sinks, _, exact_state = args
-    results = _allocate(*args)
-    site = with_counted_positions(Site(query, key, value, parse(program), captures, sizes, states))
-    cpu.attention(site, sinks, exact_state, results)
-    return results
+    query, key, value, program, captures, sizes, _, sinks, *_ = args
+    return portable.attention(query, key, value, program, captures, sizes, sinks)
 
 
 def _save(ctx: Any, args: Any, results: Result) -> list[Tensor | None]:
@@ -155,12 +160,14 @@ def _vmap(op: Any, size: int, dims: Any, *args: Any) -> Any:
 
 
 # Query is [batch, heads, rows, size]; head h reads key head h // (heads / key heads). `sinks` is
-# [batch, heads, rows]. Without `exact_state`, m and l are only meaningful together.
+# [batch, heads, rows]. `exact_state` says that a backward will start from m and l.
 scored_attention = define(
     "scored_attention(Tensor query, Tensor key, Tensor value, str program, Tensor[] captures,"
     " SymInt[] sizes, Tensor? states, Tensor? sinks, bool token_major, bool exact_state)"
     " -> (Tensor, Tensor, Tensor)",
-    Implementation(_allocate, _portable, "attention:plan_attention", suits_kernel),
+    Implementation(
+        _allocate, work_of, _portable, "attention:plan_attention", "attention:attention"
+    ),
     Gradient(_save, _backward),
     _vmap,
 )
@@ -182,19 +189,12 @@ def _like(x: Tensor) -> Tensor:
 
 
 def _portable_gradients(*args: Any) -> list[Tensor]:
-    d_out, d_l, _, m, l, query, key, value, program, captures, sizes, states = args[:12]
-    learned, want_query, want_keys = args[12:]
-    site = with_counted_positions(Site(query, key, value, parse(program), captures, sizes, states))
-    *results, pull = _allocate_gradients(*args)
-    totals = [x.zero_().to(site.dtype) for x in results]
-    sums = cpu_backward.Sums(
-        totals[0] if want_query else None,
-        totals[1] if want_keys else None,
-        totals[2] if want_keys else None,
-        cpu_backward.tables_of(site, learned, totals[3:]),
+    d_out, d_l, _, m, l, *operands, program, captures, sizes, _, learned, _, want_keys = args
+    found = portable.attention_backward(
+        d_out, d_l, m, l, operands, program, captures, sizes, learned
     )
-    pull.copy_(cpu_backward.attention_backward(site, d_out, d_l, m, l, sums))
-    return [*(result.copy_(total) for result, total in zip(results, totals)), pull]
+    found[1:3] = found[1:3] if want_keys else [m.new_empty(0)] * 2
+    return found
 
 
 # Returns the gradients of query, key, value and the `learned` captures, then each row's pull: the
@@ -205,9 +205,10 @@ scored_attention_backward = define(
     " Tensor? states, int[] learned, bool want_query, bool want_keys) -> Tensor[]",
     Implementation(
         _allocate_gradients,
+        lambda *args: work_of(*args[5:8]),
         _portable_gradients,
         "attention_backward:plan_attention_backward",
-        lambda *args: suits_kernel(*args[5:8]),
+        "attention_backward:attention_backward",
     ),
     gradient=None,
 )

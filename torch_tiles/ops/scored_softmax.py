@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import softmax as cpu
-from torch_tiles.ops.library import KERNEL_DTYPES, Gradient, Implementation, define, fold_into_batch
+from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
+from torch_tiles.portable import softmax as portable
+from torch_tiles.routes import Work
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients, learned_table
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.program import parse
 
 
-def _suits_kernel(scores: Tensor, *_: Any) -> bool:
-    return scores.dtype in KERNEL_DTYPES and scores.numel() != 0
+def _work(scores: Tensor, *_: Any) -> Work:
+    return Work(scores.dtype, 0 in scores.shape)
 
 
 def _evaluate(root: E.Expr, box: Box, **leaves: Any) -> Tensor:
@@ -67,7 +68,7 @@ def _allocate(
 
 
 def _portable(*args: Any) -> Tensor:
-    return cpu.softmax(cpu.logits(*args[:4])).to(args[4]) if args[0].numel() else _allocate(*args)
+    return portable.softmax(portable.logits(*args[:4]))
 
 
 def _save(ctx: Any, args: Any, probs: Tensor) -> list[Tensor]:
@@ -88,7 +89,7 @@ def _backward(ctx: Any, d_probs: Tensor) -> list[Any]:
 scored_softmax = define(
     "scored_softmax(Tensor scores, str program, Tensor[] captures, SymInt[] sizes,"
     " ScalarType out_dtype) -> Tensor",
-    Implementation(_allocate, _portable, "softmax:plan_softmax", _suits_kernel),
+    Implementation(_allocate, _work, _portable, "softmax:plan_softmax", "softmax:softmax"),
     Gradient(_save, _backward),
     fold_into_batch,
 )
@@ -100,8 +101,7 @@ def _allocate_step(scores: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _portable_step(*args: Any) -> tuple[Tensor, ...]:
-    probs, *rows = cpu.step(cpu.logits(*args[:4]), *args[4:6])
-    return tuple(t.contiguous() for t in (probs.to(args[6]), *rows))
+    return portable.step(portable.logits(*args[:4]), *args[4:6])
 
 
 def _save_step(ctx: Any, args: Any, outputs: Any) -> list[Tensor]:
@@ -118,7 +118,7 @@ def _backward_step(
         Box.whole(scores.shape, captures, ctx.sizes, scores.device),
     )
     logits = _evaluate(score, box, score=scores.to(score.dtype)).expand_as(scores)
-    d_logits = cpu.weigh(logits, m_new[..., None]) * (d_probs + d_l[..., None]).to(score.dtype)
+    d_logits = portable.weigh(logits, m_new[..., None]) * (d_probs + d_l[..., None]).to(score.dtype)
     d_old = alpha * (d_alpha if l is None else d_alpha + d_l * l)
     # The new maximum's gradient goes to whatever set it, shared equally on a tie.
     d_m = d_m - d_logits.sum(-1) - d_old
@@ -136,7 +136,7 @@ def _backward_step(
 scored_softmax_step = define(
     "scored_softmax_step(Tensor scores, str program, Tensor[] captures, SymInt[] sizes,"
     " Tensor? m, Tensor? l, ScalarType out_dtype) -> (Tensor, Tensor, Tensor, Tensor)",
-    Implementation(_allocate_step, _portable_step, "softmax:plan_softmax", _suits_kernel),
+    Implementation(_allocate_step, _work, _portable_step, "softmax:plan_softmax", "softmax:step"),
     Gradient(_save_step, _backward_step),
     fold_into_batch,
 )
@@ -144,8 +144,8 @@ scored_softmax_step = define(
 
 def _backward_divide(ctx: Any, upstream: Tensor) -> list[Tensor]:
     acc, l = ctx.saved_tensors
-    d_acc = cpu.finish(upstream, l)
-    d_l = -(d_acc * cpu.finish(acc, l)).sum(-1).masked_fill(l == 0, 0.0)
+    d_acc = portable.finish(upstream, l)
+    d_l = -(d_acc * portable.finish(acc, l)).sum(-1).masked_fill(l == 0, 0.0)
     return [d_acc.to(acc.dtype), d_l.to(l.dtype)]
 
 
@@ -153,9 +153,10 @@ divide_rows = define(
     "divide_rows(Tensor acc, Tensor l) -> Tensor",
     Implementation(
         lambda acc, l: acc.new_empty(acc.shape),
-        lambda acc, l: cpu.finish(acc, l).to(acc.dtype).contiguous(),
+        lambda acc, l: Work(torch.promote_types(acc.dtype, l.dtype), 0 in acc.shape),
+        portable.finish,
         "softmax:plan_finish",
-        lambda acc, l: _suits_kernel(acc) and l.dtype == torch.float32,
+        "softmax:divide_rows",
     ),
     Gradient(lambda ctx, args, _: args, _backward_divide),
     fold_into_batch,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,12 +12,7 @@ from torch import Tensor
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.operations import OPERATIONS
-from torch_tiles.score.soft_cap import soft_cap_, with_soft_caps
-from torch_tiles.score.spans import depends_on_lag_alone
 from torch_tiles.score.tile_states import TILE
-
-_MOST_REMEMBERED = 1 << 16  # elements
-_IN_PLACE = {"add", "sub", "mul", "div", "tanh", "exp", "sigmoid", "soft_cap"}
 
 
 class Box(NamedTuple):
@@ -28,8 +22,6 @@ class Box(NamedTuple):
     captures: Sequence[Tensor]
     sizes: Sequence[int]
     device: torch.device
-    # Whether results that depend on no tensor may be kept for later. Not when tracing.
-    remembers: bool = False
 
     @staticmethod
     def whole(
@@ -46,62 +38,23 @@ class Box(NamedTuple):
         return steps.view([part.stop - part.start if i == axis else 1 for i in range(4)])
 
 
-def evaluate(root: Expr, box: Box, *, consume: str = "", **leaves: Tensor) -> Tensor:
-    """A 4-d tensor that broadcasts to the box. The leaf named `consume` may be overwritten."""
-    result = _run(root, box, consume, leaves)
+def evaluate(root: Expr, box: Box, **leaves: Tensor) -> Tensor:
+    """A 4-d tensor that broadcasts to the box."""
+    values: dict[Expr, Tensor] = {}
+    for e in _steps(root):
+        values[e] = result = leaves[e.op] if e.op in leaves else _compute(e, values, box)
     return result if result.dim() == 4 else result.view(1, 1, 1, 1)
 
 
-def _run(root: Expr, box: Box, consume: str, leaves: dict[str, Tensor]) -> Tensor:
-    values: dict[Expr, Tensor] = {}
-    for e, kind in _schedule(root, box.remembers):
-        if e.op in leaves:
-            values[e] = leaves[e.op]
-        elif kind == "repeats":
-            values[e] = _remembered(e, box)
-        elif kind == "may overwrite" and consume in e.args[0].reads:
-            first, *rest = (values[arg] for arg in e.args)
-            capped = e.op == "soft_cap"
-            values[e] = soft_cap_(first, *e.value) if capped else getattr(first, f"{e.op}_")(*rest)
-        else:
-            values[e] = _compute(e, values, box)
-    return values[e]
-
-
-def _remembered(e: Expr, box: Box) -> Tensor:
-    """Constants, and the edges of causal masks and windows, look the same in every band."""
-    rows, keys = box.slices[2:] if e.is_square else (slice(0, 1),) * 2
-    height, width = rows.stop - rows.start, keys.stop - keys.start
-    compute = _at_lag if height * width <= _MOST_REMEMBERED else _at_lag.__wrapped__
-    sizes = tuple(box.sizes) if "size" in e.reads else ()
-    return compute(e, keys.start - rows.start, height, width, sizes)
-
-
-@functools.lru_cache(128)
-def _at_lag(e: Expr, lag: int, height: int, width: int, sizes: tuple[int, ...]) -> Tensor:
-    box = Box.whole((1, 1, height, 0), (), sizes, torch.device("cpu"))
-    return _run(e, box.along(3, slice(lag, lag + width)), "", {})
-
-
 @functools.lru_cache(1024)
-def _schedule(root: Expr, remembers: bool) -> list[tuple[Expr, str]]:
-    """The steps in order. One "may overwrite" its first operand, or "repeats" in other boxes."""
-
-    def repeats(e: Expr) -> bool:
-        return remembers and e.reads <= {"q", "k", "size"} and depends_on_lag_alone(e)
-
-    root = with_soft_caps(E.without_narrow(root)) if remembers else E.without_narrow(root)
-    uses = collections.Counter([root])
-    for e in reversed(order := E.walk(root)):
-        if uses[e] and not repeats(e) and not _is_window(e):
-            uses.update(e.args)
-
-    def kind(e: Expr) -> str:
-        if e.op in _IN_PLACE and uses[e.args[0]] == 1 and e.args[0].reads & {"score", "upstream"}:
-            return "may overwrite"
-        return "repeats" if repeats(e) else ""
-
-    return [(e, kind(e)) for e in order if uses[e]]
+def _steps(root: Expr) -> list[Expr]:
+    """In order, without the indices of loads that slicing serves."""
+    order = E.walk(E.without_narrow(root))
+    needed = {order[-1]}
+    for e in reversed(order):
+        if e in needed and not _is_window(e):
+            needed.update(e.args)
+    return [e for e in order if e in needed]
 
 
 def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
@@ -117,8 +70,6 @@ def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
         return box.positions(3) - box.positions(2) + args[0]
     if e.op in E.LOADS:
         return _gather(e, [arg.view(arg.shape or [1] * 4) for arg in args], box)
-    if e.op == "soft_cap":
-        return soft_cap_(args[0].clone(), *e.value)
     if e.op == "cast":
         return args[0].to(e.held_as)
     if e.op in ("tile_min", "tile_max"):

@@ -1,0 +1,1 @@
+"""The loops of the CPU kernels, which Numba compiles."""

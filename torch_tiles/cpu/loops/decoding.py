@@ -1,0 +1,216 @@
+"""Attention for a few queries. Keys and values are read in place, once for all heads that share them.
+
+Lanes run along the head in both products, and along the keys in the softmax. Where there are too
+few matrices for the threads, the tiles of keys are dealt to runs, whose states are then merged.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch_tiles.cpu.loops.bridge import loop
+from torch_tiles.cpu.loops.lanes import (
+    as_operand,
+    as_wide,
+    fill,
+    lanes_of,
+    larger,
+    largest,
+    load,
+    null,
+    padded,
+    shift_of,
+    spread,
+    store,
+    total_of,
+    weigh,
+)
+from torch_tiles.cpu.loops.matrices import (
+    Matrix,
+    in_place_or_packed,
+    matrix_at,
+    pack_rows,
+    plane_vec_product,
+    product,
+    store_rows,
+    words,
+)
+from torch_tiles.cpu.loops.program import (
+    INNER,
+    MASK_READS_HEAD,
+    MASKED,
+    REACH_WORDS,
+    WEIGHT,
+    Box,
+    find_reach,
+    is_safe,
+    run,
+    scan,
+    state_at,
+)
+from torch_tiles.cpu.loops.rows import Call, finish_rows, is_dead, types_of_call
+from torch_tiles.cpu.loops.team import Team, allocate, arrives_last, next_job, part_of
+from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.score.tile_states import FULL, PARTIAL, TILE
+
+__all__ = ["Call", "kernel", "types_of_call"]
+
+
+class Scratch(NamedTuple):
+    queries: Matrix  # a row for each query of each head in the group
+    scores: Pointer  # rows are TILE apart
+    copy: Pointer  # for keys or values that can't be read in place
+    maxima: Pointer
+    reach: Pointer
+
+
+class State(NamedTuple):
+    acc: Pointer
+    m: Pointer
+    l: Pointer
+    rows: int
+    stride: int  # of acc
+
+
+@loop
+def _state_in(memory: Pointer, rows: int, stride: int) -> State:
+    """It takes rows * (stride + 2) + TILE elements: m and l are read in whole vectors."""
+    return State(memory, memory + rows * stride, memory + rows * (stride + 1), rows, stride)
+
+
+@loop
+def _raise_maximum(state: State, row: int, m: float) -> float:
+    """Rescale what the row has summed. Returns what to subtract from its scores from now on."""
+    old = state.m[row]
+    if m > old:
+        alpha, acc = weigh(spread(old, state.m), m), state.acc + row * state.stride
+        for i in range(0, state.stride, lanes_of(acc)):
+            store(acc + i, load(acc + i) * alpha)
+        state.m[row], state.l[row] = m, state.l[row] * largest(alpha)
+    return shift_of(larger(m, old))
+
+
+@loop
+def _attend_tile(
+    call: Call, program: Pointer, scratch: Scratch, state: State, box: Box, full: bool
+) -> None:
+    """`box.h` is the group's first head."""
+    key_size, value_size = call.key.sizes[3], call.value.sizes[3]
+    head, queries = box.h * call.key.sizes[1] // call.query.sizes[1], scratch.queries
+    keys = matrix_at(call.key, box.b, head, box.key, 0)
+    keys = in_place_or_packed(keys, box.keys, key_size, scratch.copy, False)
+    plane_vec_product(scratch.scores, TILE, queries.data, queries[1], keys.data, keys[1], state.rows, box.keys, key_size, False)  # fmt: skip
+    for row in range(state.rows):
+        scores, (h, query) = scratch.scores + row * TILE, divmod(row, box.queries)
+        one = Box(box.b, box.h + h, query, 1, box.key, box.keys)
+        store(scratch.maxima, spread(-math.inf, scores))
+        run(program, INNER if full else MASKED, one, scores, scores, scratch.maxima)
+        shift = _raise_maximum(state, row, largest(load(scratch.maxima)))
+        total = spread(0.0, scores)
+        for k in range(0, box.keys, lanes_of(scores)):
+            weight = weigh(load(scores + k), shift)
+            store(scores + k, weight)
+            total += weight
+        state.l[row] += total_of(total)
+        if program[WEIGHT]:
+            run(program, WEIGHT, one, scores, scores, scores)
+    values = matrix_at(call.value, box.b, head, box.key, 0)
+    values = in_place_or_packed(values, box.keys, value_size, scratch.copy, True)
+    weights = Matrix(scratch.scores, TILE, 1)
+    product(state.acc, state.stride, weights, values.data, values[1], state.rows, value_size, box.keys, True, null(state.acc))  # fmt: skip
+
+
+@loop
+def _walk(
+    call: Call, program: Pointer, scratch: Scratch, state: State, box: Box, run: int, runs: int
+) -> None:
+    """One run's share of the visible keys, or with no runs, all keys."""
+    length, reach = call.key.sizes[2], scratch.reach
+    fill(state.acc, state.rows * state.stride, 0.0)
+    for row in range(state.rows):
+        state.m[row], state.l[row] = -math.inf, 0.0
+    heads = state.rows // box.queries if program[MASK_READS_HEAD] else 1
+    start, stop = (length, 0) if runs else (0, length)
+    for h in range(heads):
+        own = reach + h * REACH_WORDS
+        find_reach(program, Box(box.b, box.h + h, 0, box.queries, 0, 0), own)
+        start, stop = min(start, own[0]), max(stop, own[1])
+    for key in range(start + run * TILE, stop, max(runs, 1) * TILE):
+        keys = min(TILE, stop - key)
+        first, last, full = (keys, 0, heads == 1) if runs else (0, keys, False)
+        for h in range(heads if runs else 0):
+            tile = Box(box.b, box.h + h, 0, box.queries, key, keys)
+            found = state_at(call.states, reach + h * REACH_WORDS, tile)
+            seen = scan(program, tile, 1) if found == PARTIAL else (0, keys * (found == FULL), True)
+            if seen[0] < seen[1]:
+                first, last, full = min(first, seen[0]), max(last, seen[1]), full and seen[2]
+        if first < last:
+            visible = Box(box.b, box.h, 0, box.queries, key + first, last - first)
+            _attend_tile(call, program, scratch, state, visible, full)
+
+
+@loop
+def _merge(state: State, other: State) -> None:
+    for row in range(state.rows):
+        beta = weigh(spread(other.m[row], state.m), _raise_maximum(state, row, other.m[row]))
+        for i in range(row * state.stride, (row + 1) * state.stride, lanes_of(state.acc)):
+            store(state.acc + i, load(state.acc + i) + load(other.acc + i) * beta)
+        state.l[row] += other.l[row] * largest(beta)
+
+
+@loop
+def _finish(call: Call, program: Pointer, state: State, box: Box, factors: Pointer) -> None:
+    for h in range(state.rows // box.queries):
+        first, own = h * box.queries, Box(box.b, box.h + h, 0, box.queries, 0, 0)
+        finish_rows(call, program, own, state.m + first, state.l + first, factors)
+        acc = state.acc + first * state.stride
+        for query in range(box.queries):
+            for i in range(query * state.stride, (query + 1) * state.stride, lanes_of(acc)):
+                store(acc + i, load(acc + i) * factors[query])
+        out, nothing = matrix_at(call.out, box.b, own.h, 0, 0), Matrix(null(acc), 0, 0)
+        store_rows(out, acc, state.stride, box.queries, call.value.sizes[3], nothing)
+
+
+@loop
+def kernel(call: Call, program: Pointer, team: Team) -> None:
+    operand, wide, relay = as_operand(call.query.data), as_wide(call.query.data), call.relay
+    (batch, heads, _, key_size), height = call.key.sizes, call.query.sizes[2]
+    group = call.query.sizes[1] // heads
+    rows, stride = group * height, padded(call.value.sizes[3], wide)
+    query_stride, size = padded(words(key_size, operand), operand), rows * (stride + 2) + TILE
+    scratch = Scratch(
+        Matrix(allocate(team, operand, rows * query_stride), query_stride, 1),
+        allocate(team, wide, rows * TILE),
+        allocate(team, call.key.data, TILE * max(padded(key_size, wide), stride)),
+        allocate(team, wide, TILE),
+        allocate(team, program, group * REACH_WORDS),
+    )
+    own = allocate(team, wide, size)
+    if not is_safe(program, team):
+        return
+    while True:
+        job = next_job(team)
+        if job >= batch * heads * relay.runs:
+            return
+        matrix, run = divmod(job, relay.runs)
+        box = Box(matrix // heads, matrix % heads * group, 0, height, 0, 0)
+        for h in range(group):
+            target = scratch.queries.data + h * height * query_stride
+            queries = matrix_at(call.query, box.b, box.h + h, 0, 0)
+            pack_rows(target, query_stride, queries, height, key_size)
+        state = _state_in(
+            part_of(relay, matrix, run, size) if relay.runs > 1 else own, rows, stride
+        )
+        _walk(call, program, scratch, state, box, run, relay.runs)
+        if not arrives_last(relay, matrix):
+            continue
+        if relay.runs > 1:
+            state = _state_in(part_of(relay, matrix, 0, size), rows, stride)
+            for other in range(1, relay.runs):
+                _merge(state, _state_in(part_of(relay, matrix, other, size), rows, stride))
+        for row in range(rows):
+            if is_dead(call, program, box.b, box.h + row // height, row % height, state.m[row]):
+                _walk(call, program, scratch, state, box, 0, 0)
+                break
+        _finish(call, program, state, box, scratch.maxima)

@@ -1,0 +1,66 @@
+"""A matmul of any size. `a` is read in place where it can be, and `b` is packed panel by panel."""
+
+from __future__ import annotations
+
+from torch_tiles.cpu.loops.blocked import Call, blocked_kernel, types_of_call
+from torch_tiles.cpu.loops.bridge import loop, vector_code
+from torch_tiles.cpu.loops.lanes import as_operand, null, padded, viewed_like
+from torch_tiles.cpu.loops.matrices import (
+    Matrix,
+    moved,
+    pack_columns,
+    pack_rows,
+    pack_transposed,
+    per_word,
+    product,
+    stride_for,
+    words,
+)
+from torch_tiles.cpu.loops.team import Team, allocate
+from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.cpu.vector.values import Value, constant
+from torch_tiles.score.tile_states import TILE
+
+__all__ = ["Call", "kernel", "types_of_call"]
+
+
+@vector_code
+def _bytes_of(like: Pointer) -> Value:
+    return constant(like.dtype.itemsize, like.address.dtype)
+
+
+@loop
+def _scratch_for(call: Call, team: Team) -> tuple[Matrix, Pointer]:
+    operand = as_operand(call.a.data)
+    depth = words(call.step, operand)
+    stride = stride_for(depth, operand)
+    rows = Matrix(allocate(team, operand, stride_for(call.rows, operand) * stride), stride, 1)
+    return rows, allocate(team, operand, padded(depth, operand) * TILE)
+
+
+@loop
+def _multiply(
+    call: Call, scratch: tuple[Matrix, Pointer], sums: Pointer, a: Matrix, b: Matrix,
+    rows: int, columns: int, depth: int, adds: bool,
+) -> None:  # fmt: skip
+    left, panel = scratch
+    each = per_word(panel)
+    is_operand = _bytes_of(a.data) * each == _bytes_of(panel) and a.column_stride == 1
+    if is_operand and depth % each == 0 and a.row_stride % each == 0:
+        left = Matrix(viewed_like(a.data, panel), a.row_stride // each, 1)
+    elif a.row_stride == 1:
+        left = Matrix(left.data, 1, stride_for(rows, panel))
+        pack_columns(left.data, left[2], Matrix(a.data, a.column_stride, 1), depth, rows)
+    else:
+        pack_rows(left.data, left.row_stride, a, rows, depth)
+    for start in range(0, columns, TILE):
+        part, width = moved(b, 0, start), min(TILE, columns - start)
+        if b.row_stride == 1 and b.column_stride != 1:
+            pack_transposed(panel, TILE, Matrix(part.data, b.column_stride, 1), width, depth)
+        else:
+            pack_columns(panel, TILE, part, depth, width)
+        c = sums + start * call.rows
+        product(c, TILE, left, panel, TILE, rows, width, words(depth, panel), adds, null(c))
+
+
+kernel = blocked_kernel(_scratch_for, _multiply)

@@ -1,0 +1,50 @@
+"""A matmul of a few rows, which reads the weights once, in place, in the order they are stored."""
+
+from __future__ import annotations
+
+from torch_tiles.cpu.loops.blocked import Call, blocked_kernel, types_of_call
+from torch_tiles.cpu.loops.bridge import loop
+from torch_tiles.cpu.loops.lanes import as_operand, null, padded
+from torch_tiles.cpu.loops.matrices import (
+    Matrix,
+    in_place_or_packed,
+    moved,
+    pack_rows,
+    plane_vec_product,
+    product,
+)
+from torch_tiles.cpu.loops.team import Team, allocate
+from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.score.tile_states import TILE
+
+__all__ = ["Call", "kernel", "types_of_call"]
+
+
+@loop
+def _scratch_for(call: Call, team: Team) -> tuple[Pointer, Pointer]:
+    wide = call.relay.parts
+    rows = allocate(team, wide, call.rows * padded(call.step, wide))
+    return rows, allocate(team, call.b.data, 0 if call.b.strides[2] == 1 else call.step * TILE)
+
+
+@loop
+def _multiply(
+    call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, a: Matrix, b: Matrix,
+    rows: int, columns: int, depth: int, adds: bool,
+) -> None:  # fmt: skip
+    wide, room = scratch
+    operand, stride = as_operand(wide, a.data), padded(depth, wide)
+    if b.row_stride == 1:
+        pack_rows(operand, stride, a, rows, depth)
+    else:
+        pack_rows(wide, stride, a, rows, depth)
+    for start in range(0, columns, TILE):
+        c, part, width = sums + start * call.rows, moved(b, 0, start), min(TILE, columns - start)
+        if b.row_stride == 1:
+            plane_vec_product(c, TILE, operand, stride, part.data, b[2], rows, width, depth, adds)
+        else:
+            part, left = in_place_or_packed(part, depth, width, room, True), Matrix(wide, stride, 1)
+            product(c, TILE, left, part.data, part.row_stride, rows, width, depth, adds, null(c))
+
+
+kernel = blocked_kernel(_scratch_for, _multiply)

@@ -1,0 +1,75 @@
+"""Attention's arguments, and the last step of its rows' softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_tiles.cpu.loops.bridge import PointerType, loop
+from torch_tiles.cpu.loops.lanes import (
+    is_null,
+    lanes_of,
+    larger,
+    load,
+    shift_of,
+    spread,
+    store,
+    weigh,
+    where,
+)
+from torch_tiles.cpu.loops.matrices import View, matrix_at
+from torch_tiles.cpu.loops.program import NAN_ROWS, Box, dead_below
+from torch_tiles.cpu.loops.team import Relay, relay_of, view_of
+from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.score.expr import wide
+
+
+class Call(NamedTuple):
+    query: View
+    key: View
+    value: View
+    out: View
+    m: Pointer  # dense, as is l
+    l: Pointer
+    sinks: View
+    states: View
+    relay: Relay  # of decoding
+    together: int  # bands in a job
+
+
+def types_of_call(dtype: torch.dtype) -> list[Any]:
+    rows = [PointerType(wide(dtype))] * 2
+    others = [view_of(wide(dtype)), view_of(torch.int8), relay_of(wide(dtype))]
+    return [*[view_of(dtype)] * 4, *rows, *others]
+
+
+@loop
+def is_dead(call: Call, program: Pointer, b: int, h: int, query: int, m: float) -> bool:
+    """Whether the row shares its weight among finite fills, and so needs the skipped keys."""
+    floor = dead_below(program)
+    if floor == -math.inf or m > floor:
+        return False
+    return is_null(call.sinks.data) or matrix_at(call.sinks, b, h, query, 0).data[0] <= floor
+
+
+@loop
+def finish_rows(
+    call: Call, program: Pointer, box: Box, m: Pointer, l: Pointer, to: Pointer
+) -> None:
+    """Take in the sinks, store the rows' state, and leave in `to` what scales each row's sum."""
+    start = (box.b * call.query.sizes[1] + box.h) * call.query.sizes[2] + box.query
+    empty = spread(math.nan if program[NAN_ROWS] else 0.0, m)
+    for i in range(0, box.queries, lanes_of(m)):
+        count = box.queries - i
+        highest, total, kept = load(m + i), load(l + i), spread(1.0, m)
+        if not is_null(call.sinks.data):
+            sinks = matrix_at(call.sinks, box.b, box.h, box.query + i, 0)
+            sink = load(sinks.data, count, sinks.row_stride)
+            shift = shift_of(larger(sink, highest))
+            kept, highest = weigh(highest, shift), larger(sink, highest)
+            total = total * kept + weigh(sink, shift)
+        store(call.m + (start + i), highest, count)
+        store(call.l + (start + i), total, count)
+        store(to + i, where(total == 0, empty, kept / total))

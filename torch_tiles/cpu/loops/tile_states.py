@@ -1,0 +1,43 @@
+"""The tile map. A job is one row of it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_tiles.cpu.loops.bridge import loop
+from torch_tiles.cpu.loops.matrices import View, matrix_at
+from torch_tiles.cpu.loops.program import KEYS, QUERIES, STATE, Box, is_safe, run
+from torch_tiles.cpu.loops.team import Team, next_job, view_of
+from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.score.tile_states import TILE
+
+
+class Call(NamedTuple):
+    states: View
+    rows: int  # in a job
+
+
+def types_of_call() -> list[Any]:
+    return [view_of(torch.int8)]
+
+
+@loop
+def kernel(call: Call, program: Pointer, team: Team) -> None:
+    if not is_safe(program, team):
+        return
+    batch, heads, bands, tiles = call.states.sizes
+    count = batch * heads * bands
+    while True:
+        first = next_job(team) * call.rows
+        if first >= count:
+            return
+        for row in range(first, min(first + call.rows, count)):
+            (b, h), band = divmod(row // bands, heads), row % bands
+            queries = min(TILE, program[QUERIES] - band * TILE)
+            for tile in range(tiles):
+                keys = min(TILE, program[KEYS] - tile * TILE)
+                box = Box(b, h, band * TILE, queries, tile * TILE, keys)
+                state = matrix_at(call.states, b, h, band, tile).data
+                run(program, STATE, box, state, state, state)

@@ -1,0 +1,76 @@
+"""What the kernels need to know of a processor, and the tile sizes that follow from it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+STRIP = 16  # queries that skip keys together: the float32 lanes of the widest vector
+FEW_ROWS = STRIP // 2  # would leave half of the lanes empty, so those run along the depth instead
+
+
+class Processor(NamedTuple):
+    triple: str  # as LLVM names the architecture and the system
+    features: frozenset[str]
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_supported(self) -> bool:
+        return self.is_arm or {"avx2", "fma", "f16c"} <= self.features
+
+    @property
+    def vector_bytes(self) -> int:
+        return 16 if self.is_arm else 64 if "avx512bw" in self.features else 32
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.vector_bytes == 32 else 32
+
+    @property
+    def vector_unit(self) -> str:
+        return {16: "NEON", 32: "AVX2", 64: "AVX-512"}[self.vector_bytes]
+
+    @property
+    def has_bfloat16_dot(self) -> bool:
+        return ("bf16" if self.is_arm else "avx512bf16") in self.features
+
+    def has_matrix_units(self, dtype: torch.dtype) -> bool:
+        """PyTorch's kernels may use them, and ours don't."""
+        units = {
+            torch.bfloat16: ("amx-bf16", "bf16", "sme"),
+            torch.float16: ("amx-fp16", "fullfp16", "sme"),
+        }
+        return not self.features.isdisjoint(units.get(dtype, ("sme",)))
+
+    @property
+    def register_tile(self) -> tuple[int, int]:
+        """Rows and vectors of sums, leaving registers for a row of B and two elements of A."""
+        vectors = self.registers // 8
+        return (self.registers - vectors - 2) // vectors, vectors
+
+    def lanes(self, dtype: torch.dtype) -> int:
+        """16-bit values are computed in 32 bits."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def padded(self, count: Any, dtype: torch.dtype) -> Any:
+        """Rounded up to whole vectors."""
+        return (count + (self.lanes(dtype) - 1)) & -self.lanes(dtype)
+
+
+@functools.cache
+def host() -> Processor:
+    """This processor, capped as PyTorch's own kernels are by `ATEN_CPU_CAPABILITY`."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        # The last two imply AVX-512.
+        wider = ("avx512", "amx", "avx10", "evex512")
+        features = {name for name in features if not name.startswith(wider)}
+    return Processor(llvm.get_process_triple(), frozenset(features))

@@ -1,0 +1,1 @@
+"""Score programs as functions over one tile, which the loops call."""

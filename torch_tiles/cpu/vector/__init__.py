@@ -1,0 +1,1 @@
+"""Vector code as Python expressions: running one prints its LLVM instructions."""

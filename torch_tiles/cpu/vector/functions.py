@@ -1,0 +1,155 @@
+"""The exponential of the softmax, and the operations of score programs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_tiles.cpu.loader import vector_function
+from torch_tiles.cpu.vector.control import Variable, steps
+from torch_tiles.cpu.vector.values import (
+    Value,
+    alike,
+    call,
+    fma,
+    here,
+    intrinsic,
+    larger,
+    smaller,
+    where,
+)
+
+# Of the polynomial for 2^x. Its error is then well within a rounding to that dtype.
+_DEGREES = {torch.bfloat16: 3, torch.float16: 4, torch.float32: 6, torch.float64: 11}
+_INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
+_LOG2E = math.log2(math.e)
+
+
+@functools.cache
+def _coefficients(degree: int) -> list[float]:
+    """Of (2^x - 1) / x for |x| <= 1/2, highest first. Chebyshev's nodes spread the error evenly."""
+    series = [math.log(2) ** n / math.factorial(n) for n in range(1, 20)]
+    expansion = np.polynomial.Polynomial(series).convert([-0.5, 0.5], np.polynomial.Chebyshev)
+    return expansion.cutdeg(degree - 1).convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+
+
+def _exp_parts(x: Value, precision: torch.dtype) -> tuple[Value, Value, Value]:
+    """exp(x) as power * (1 + rest * slope), where `power` is a power of two."""
+    info, integer = torch.finfo(x.dtype), _INTEGERS[x.dtype]
+    mantissa, bias = round(-math.log2(info.eps)), round(1 - math.log2(info.tiny))
+    # Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+    magic = 1.5 * 2.0**mantissa + bias
+    shifted = fma(x, _LOG2E, magic)
+    rest = fma(x, _LOG2E, magic - shifted)
+    slope = functools.reduce(
+        lambda total, c: fma(total, rest, c), _coefficients(_DEGREES[precision])
+    )
+    return (shifted.view(integer) << mantissa).view(x.dtype), rest, slope
+
+
+def exp_of_negative(x: Value, precision: torch.dtype) -> Value:
+    """exp(x) for x <= 0. What would be subnormal, and so slow to multiply, is zero."""
+    power, rest, slope = _exp_parts(x, precision)
+    floor = math.log(torch.finfo(x.dtype).tiny) + 1
+    return where(x < floor, 0.0, fma(rest, slope, 1.0) * power)
+
+
+def _tanh(x: Value) -> Value:
+    """From exp(2x) - 1, which is accurate near zero too. Soft-capping makes it worth inlining."""
+    if x.dtype == torch.float64:
+        return _library("tanh", x)
+    power, rest, slope = _exp_parts(smaller(20.0, larger(-20.0, x + x)), x.dtype)
+    less_one = fma(rest * slope, power, power - 1.0)
+    return less_one / (less_one + 2.0)
+
+
+def _library(name: str, *operands: Value) -> Value:
+    """The function of that name that eager calls, or else the C library's, lane by lane."""
+    dtype, lanes = operands[0].dtype, here.processor.lanes(operands[0].dtype)
+    vectors, given = alike(*operands), max(x.lanes for x in operands)
+    if given > lanes:
+        return _in_parts(functools.partial(_library, name), vectors, lanes)
+    if given < lanes:
+        filled = (
+            x.spread(lanes).shuffled([i % (given or 1) for i in range(lanes)]) for x in vectors
+        )
+        result = _library(name, *filled)
+        return result.shuffled(range(given)) if given else result[0]
+    if symbol := vector_function(name, dtype, lanes):
+        return Value(call(symbol, vectors[0].ir.type, *(x.ir for x in vectors)), dtype)
+    found = Variable(vectors[0])
+    for lane in steps(0, lanes):
+        args = [x[lane].ir for x in vectors]
+        one = call(name + "f" * (dtype == torch.float32), args[0].type, *args)
+        found.value = Value(here.builder.insert_element(found.value.ir, one, lane.ir), dtype)
+    return found.value
+
+
+def _in_parts(function: Callable[..., Value], vectors: list[Value], lanes: int) -> Value:
+    """Float64 values beside float32 scores take two registers."""
+    low, high = (
+        function(*(x.shuffled(range(start, start + lanes)) for x in vectors))
+        for start in (0, lanes)
+    )
+    return low.shuffled(range(2 * lanes), high)
+
+
+def _divided(a: Value, b: Value) -> tuple[Value, Value]:
+    """The floored quotient and the remainder. The divisors 0 and -1 would trap."""
+    dtype, (a, b) = a.dtype, alike(a, b)
+    if not dtype.is_signed:
+        a, b = a.to(torch.int32), b.to(torch.int32)
+    divisor = where((b == 0) | (b == -1), 1, b)
+    quotient = a / divisor
+    rest = a - quotient * divisor
+    below = (rest != 0) & ((rest < 0) != (divisor < 0))
+    quotient = where(b == -1, -a, where(below, quotient - 1, quotient))
+    return quotient.to(dtype), where(below, rest + divisor, rest).to(dtype)
+
+
+def _shift(a: Value, b: Value) -> Value:
+    """Past the width, and for a negative count, only the sign is left."""
+    signed, count = (x if x.dtype.is_signed else x.to(torch.int32) for x in (a, b))
+    last = 8 * signed.dtype.itemsize - 1
+    return (signed >> where((count < 0) | (count > last), last, count)).to(a.dtype)
+
+
+def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: where(a != a, a, pick(a, b))
+
+
+def _absolute(x: Value) -> Value:
+    return intrinsic("fabs", x) if x.dtype.is_floating_point else where(x < 0, -x, x)
+
+
+_PLAIN = ("add", "sub", "mul", "lt", "le", "eq", "ne", "xor")
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _PLAIN},
+    **{name: functools.partial(intrinsic, name) for name in ("sqrt", "floor", "ceil")},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "where": where,
+    "floordiv": lambda a, b: _divided(a, b)[0],
+    "mod": lambda a, b: _divided(a, b)[1],
+    "shift": _shift,
+    "minimum": _extreme(smaller),
+    "maximum": _extreme(larger),
+    "abs": _absolute,
+    "round": functools.partial(intrinsic, "roundeven"),
+    "rsqrt": lambda x: 1.0 / intrinsic("sqrt", x),
+    "sigmoid": lambda x: 1.0 / (1.0 + _library("exp", -x)),
+    "tanh": _tanh,
+}
+
+
+def apply(operation: str, *operands: Value) -> Value:
+    """An operation that has no form here is the maths library's function of its name."""
+    return _OPERATIONS.get(operation, functools.partial(_library, operation))(*operands)

@@ -1,0 +1,183 @@
+"""The two register-tiled products.
+
+An *operand* is float32 or float64, or, where the processor has a bfloat16 dot product, *pairs*:
+32-bit words that hold two neighbours along the depth.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from torch_tiles.cpu.vector.control import Variable, either, steps, when
+from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.cpu.vector.values import Value, call, constant, fma, here, smaller, value_of
+from torch_tiles.score.expr import wide
+
+PAIRS = torch.int32
+_TALLEST = 8  # sums in flight that keep two multiply-add units busy; each row takes a pointer too
+_DOT_COLUMNS = 4
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    return PAIRS if dtype == torch.bfloat16 and here.processor.has_bfloat16_dot else wide(dtype)
+
+
+def per_word(dtype: torch.dtype) -> int:
+    return 2 if dtype == PAIRS else 1
+
+
+def load_words(source: Pointer, dtype: torch.dtype, count: Any = None, stride: Any = None) -> Value:
+    """A vector of operand words, from `count` elements along the depth."""
+    lanes = here.processor.lanes(dtype)
+    if dtype == PAIRS:
+        return source.view(torch.int16).load(2 * lanes, count, stride).view(PAIRS)
+    return source.load(lanes, count, stride)
+
+
+def paired(even: Value, odd: Value) -> Value:
+    """Two float32 vectors as pairs, rounded to nearest. Ties go up, which saves four operations."""
+    low, high = (x.view(PAIRS) + 0x8000 for x in (even, odd))
+    return (
+        Value(here.builder.lshr(low.ir, constant(16, PAIRS, low.lanes).ir), PAIRS) | high & -65536
+    )
+
+
+def _multiply_add(a: Value, b: Value, total: Value) -> Value:
+    if b.dtype != PAIRS:
+        return fma(a, b, total)
+    kind = ir.VectorType(_BFloat(), 2 * b.lanes)
+    pairs = (here.builder.bitcast(x.spread(b.lanes).ir, kind) for x in (a, b))
+    arm, x86 = "llvm.aarch64.neon.bfdot.v4f32.v8bf16", "llvm.x86.avx512bf16.dpbf16ps.512"
+    found = call(arm if here.processor.is_arm else x86, total.ir.type, total.ir, *pairs)
+    return Value(found, total.dtype)
+
+
+def _in_pieces(count: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
+    """Cover `count` with pieces of each size in turn: (start, size)."""
+    done = constant(0, torch.int64)
+    for size in sizes:
+        stop = done + (count - done) / size * size
+        for start in steps(done, stop, size):
+            yield start, size
+        done = stop
+
+
+def _descending(largest: int) -> list[int]:
+    return [largest, *(n for n in (4, 2, 1) if n < largest)]
+
+
+def product(
+    c: Pointer,
+    c_stride: Value,
+    a: Pointer,
+    a_stride: Value,
+    a_step: Value,
+    b: Pointer,
+    b_stride: Value,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    adds: Value,
+    kept: Pointer,
+) -> None:
+    """c[i, j] = sum over d of a[i, d] * b[d, j], with lanes along j, in whole vectors.
+
+    If `adds`, the old c is added, times `kept[j]` unless that is null. An element of `a` is
+    broadcast, so it may have any strides. Each element's sum runs in the order of d.
+    """
+    lanes, (tallest, widest) = here.processor.lanes(c.dtype), here.processor.register_tile
+    for vector, width in _in_pieces((columns + (lanes - 1)) / lanes, _descending(widest)):
+        starts = [(vector + j) * lanes for j in range(width)]
+        for top, height in _in_pieces(rows, _descending(tallest if width == widest else _TALLEST)):
+            sums = [[Variable(constant(0, c.dtype, lanes)) for _ in starts] for _ in range(height)]
+            for d in steps(0, depth):
+                across = [
+                    (b + d * b_stride + starts[0] + j * lanes).load(lanes) for j in range(width)
+                ]
+                down = a + top * a_stride + d * a_step
+                for i, row in enumerate(sums):
+                    element = down[i * a_stride]
+                    for total, x in zip(row, across):
+                        total.value = _multiply_add(element, x, total.value)
+            places = [[c + (top + i) * c_stride + j for j in starts] for i in range(height)]
+            with when(adds):
+                for j, start in enumerate(starts):
+                    factor = _factors(kept, start, lanes)
+                    for row, place in zip(sums, places):
+                        row[j].value = fma(place[j].load(lanes), factor, row[j].value)
+            for row, place in zip(sums, places):
+                for total, target in zip(row, place):
+                    target.store(total.value)
+
+
+def _factors(kept: Pointer, start: Value, lanes: int) -> Value:
+    return either(
+        kept.address != 0,
+        lambda: (kept + start).load(lanes),
+        lambda: constant(1, kept.dtype, lanes),
+    )
+
+
+def plane_vec_product(
+    c: Pointer,
+    c_stride: Value,
+    a: Pointer,
+    a_stride: Value,
+    b: Pointer,
+    b_stride: Value,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    adds: Value,
+) -> None:
+    """c[i, j] = sum over d of a[i, d] * b[j, d]. Each lane sums its own slice of d.
+
+    `a` is an operand, padded with zeros. `b` is read in place, in its own dtype. Up to three
+    columns of `c` past the last are overwritten.
+    """
+    lanes, each = here.processor.lanes(c.dtype), per_word(a.dtype)
+    whole = depth / (lanes * each) * lanes  # in words
+    for left in steps(0, columns, _DOT_COLUMNS):
+        weights = [b + smaller(left + j, columns - 1) * b_stride for j in range(_DOT_COLUMNS)]
+        for top, height in _in_pieces(rows, _descending(here.processor.registers // 8)):
+            sums = [[Variable(constant(0, c.dtype, lanes)) for _ in weights] for _ in range(height)]
+            inputs = [a + (top + i) * a_stride for i in range(height)]
+            for word in steps(0, whole, lanes):
+                _add_slice(sums, inputs, weights, word, None)
+            with when(whole * each < depth):
+                _add_slice(sums, inputs, weights, whole, depth - whole * each)
+            for i, row in enumerate(sums):
+                _store_sums(c + (top + i) * c_stride + left, [x.value for x in row], adds)
+
+
+def _add_slice(
+    sums: list[list[Variable]], a: list[Pointer], b: list[Pointer], word: Value, count: Any
+) -> None:
+    dtype = a[0].dtype
+    columns = [load_words(column + word * per_word(dtype), dtype, count) for column in b]
+    for row, source in zip(sums, a):
+        x = (source + word).load(columns[0].lanes)
+        for total, column in zip(row, columns):
+            total.value = _multiply_add(x, column, total.value)
+
+
+def _store_sums(target: Pointer, vectors: list[Value], adds: Value) -> None:
+    """The sum of each vector's lanes. Adding neighbours leaves them side by side, in order."""
+    for _ in range(vectors[0].lanes.bit_length() - 1):
+        length = vectors[0].lanes * min(len(vectors), 2)
+        vectors = [
+            a.shuffled(range(0, length, 2), b) + a.shuffled(range(1, length, 2), b)
+            for a, b in zip(vectors[::2], vectors[1::2] or vectors)
+        ]
+    for i, x in enumerate(vectors):
+        place = target + value_of(i * x.lanes)
+        place.store(either(adds, lambda: x + place.load(x.lanes), lambda: x))  # noqa: B023
