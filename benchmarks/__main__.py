@@ -35,10 +35,12 @@ def describe_machine() -> dict[str, Any]:
     return {
         "hardware": torch.cuda.get_device_name()
         if GPU
-        else f"{cpu}, {torch.get_num_threads()} cores",
+        else f"{cpu}, {torch.get_num_threads()} cores, {torch.backends.cpu.get_cpu_capability()}",
         "dtype": str(DTYPE).removeprefix("torch."),
         "date": date.today().isoformat(),
-        "versions": {name: metadata.version(name) for name in ("torch", "triton", "transformers")},
+        "versions": {
+            name: metadata.version(name) for name in ("torch", "triton", "numba", "transformers")
+        },
         "ceilings": measure.ceilings(),
     }
 

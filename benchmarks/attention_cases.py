@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -93,13 +94,15 @@ def by_sdpa(variant: str) -> Callable[..., Tensor]:
     return attend
 
 
-def by_flex(variant: str) -> Callable[..., Tensor]:
+def by_flex(variant: str, query: Tensor, data: Tensor) -> Callable[..., Tensor]:
+    """Its block mask is built ahead, and not timed."""
+    batch, _, length, _ = query.shape
+    mask = None if variant == "dense" else create_block_mask(
+        lambda b, h, q, k: visible(variant, data, b, q, k),
+        batch if variant in ("padded", "packed") else None, None, length, length, query.device,
+    )  # fmt: skip
+
     def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor) -> Tensor:
-        batch, _, length, _ = query.shape
-        mask = create_block_mask(
-            lambda b, h, q, k: visible(variant, data, b, q, k),
-            batch if variant in ("padded", "packed") else None, None, length, length, query.device,
-        )  # fmt: skip
         change = lambda score, b, h, q, k: changed(variant, data, score, h, q, k)  # noqa: E731
         if variant != "sinks":
             return flex_attention(query, key, value, change, mask)
@@ -107,6 +110,15 @@ def by_flex(variant: str) -> Callable[..., Tensor]:
         return (out * torch.sigmoid(lse - data[:, None])[..., None]).to(out.dtype)
 
     return attend
+
+
+def sdpa_alone(variant: str, query: Tensor, data: Tensor) -> Callable[..., Tensor]:
+    """Its mask is built ahead, and not timed."""
+    if variant in ("dense", "causal"):
+        return by_sdpa(variant)
+    b, _, q, k = grids(query, None)
+    mask = torch.where(visible(variant, data, b, q, k), 0.0, -math.inf).to(query.dtype)
+    return lambda *args: F.scaled_dot_product_attention(*args[:3], mask)
 
 
 def by_op(variant: str) -> Callable[..., Tensor] | None:
@@ -137,11 +149,16 @@ def prefill(
     train: bool = False,
     given: bool = False,
     dynamic: bool = False,
+    half: bool = False,
+    flex: bool = GPU,
 ) -> Contest:
     """With `given`, positions arrive as a tensor."""
     batch, heads, length, size = shape
     args = [
-        *(randn(*shape).requires_grad_(train) for _ in range(3)),
+        *(
+            randn(*shape).to(torch.bfloat16 if half else DTYPE).requires_grad_(train)
+            for _ in range(3)
+        ),
         data_for(variant, batch, heads, length),
     ]
     args[3].requires_grad_(train and variant in ("t5", "sinks"))
@@ -149,10 +166,10 @@ def prefill(
     contenders = compiled(spelling(variant), dynamic)
     if op := by_op(variant):
         contenders["tiles eager op"] = op
-    if variant in ("dense", "causal"):
-        contenders["sdpa"] = by_sdpa(variant)
-    elif not given and "left" not in variant and (GPU or not (train or variant == "sinks")):
-        contenders["flex"] = torch.compile(by_flex(variant), dynamic=False)
+    if variant in ("dense", "causal") or (spelling is by_sdpa and not given):
+        contenders["sdpa"] = sdpa_alone(variant, args[0], args[3])
+    if flex and "left" not in variant:
+        contenders["flex"] = torch.compile(by_flex(variant, args[0], args[3]), dynamic=False)
     b, _, q, k = grids(args[0], None)
     pairs = (
         length**2
@@ -183,6 +200,20 @@ def decode(batch: int, tokens: int, capacity: int, size: int) -> Contest:
     return Contest(compiled(attend), inputs, bytes=2 * batch * 8 * filled * size * DTYPE.itemsize)
 
 
+def decode_padded(batch: int, heads: int, keys: int, size: int, dynamic: bool) -> Contest:
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    lengths = torch.linspace(keys, keys // 2, batch, device=DEVICE)[:, None, None, None]
+    mask = torch.arange(keys, device=DEVICE) < lengths
+    args = [
+        randn(batch, heads, 1, size),
+        *(randn(batch, heads, keys, size) for _ in range(2)),
+        mask,
+    ]
+    return Contest(compiled(attend, dynamic), [args])
+
+
 def _case(
     group: str,
     spelling: Callable[..., Any],
@@ -191,11 +222,48 @@ def _case(
     quick: bool = True,
     **options: bool,
 ) -> Case:
-    notes = {"given": ", positions given", "dynamic": ", dynamic=True"}
+    notes = {"given": ", positions given", "dynamic": ", dynamic=True", "half": ", bfloat16"}
     name = f"{variant} {'x'.join(map(str, shape))}" + "".join(
         note for option, note in notes.items() if options.get(option)
     )
     return Case(group, name, partial(prefill, spelling, variant, shape, **options), quick)
+
+
+def _cpu_cases() -> Iterator[Case]:
+    forward = [
+        ("padded", (16, 12, 50, 64)),
+        ("dense", (4, 12, 197, 64)),
+        ("padded", (3, 10, 450, 64)),
+        ("causal", (1, 16, 700, 80)),
+        ("packed", (2, 8, 2048, 64)),
+        ("causal", (1, 12, 2048, 64)),
+        ("causal", (1, 8, 4096, 128)),
+        ("window", (1, 4, 8192, 64)),
+    ]
+    for half, (variant, shape) in itertools.product((False, True), forward):
+        yield _case("forward", by_sdpa, variant, shape, half=half, flex=True)
+    yield _case("hand-written", by_hand, "padded", (2, 12, 2048, 64), flex=True)
+    yield _case("hand-written", by_hand, "window", (1, 12, 4096, 64))
+    yield _case("hand-written", by_hand, "softcap window", (1, 12, 2048, 64), flex=True)
+    yield _case("hand-written", by_hand, "left-padded", (2, 12, 2048, 64))
+    for variant in ("alibi", "t5", "sinks"):
+        yield _case("hand-written", by_hand, variant, (1, 8, 1500, 64), flex=variant != "sinks")
+    yield _case("hand-written", by_hand, "padded", (2, 12, 64, 64), dynamic=True)
+    yield _case("SDPA with a mask", by_sdpa, "window", (1, 12, 4096, 64))
+    # Nothing was tuned on these.
+    yield _case("held out", by_hand, "padded", (2, 14, 2111, 72))
+    yield _case("held out", by_hand, "window", (1, 14, 4001, 64), given=True)
+    yield _case("held out", by_hand, "softcap window", (2, 9, 2200, 80), given=True)
+    yield _case("held out", by_sdpa, "window", (1, 9, 4222, 80))
+    yield _case("held out", by_sdpa, "padded", (3, 16, 700, 24), flex=True)
+    yield _case("training", by_hand, "padded", (2, 12, 2048, 64), train=True)
+    yield _case("training", by_hand, "t5", (1, 8, 1500, 64), train=True)
+    yield _case("training", by_sdpa, "padded", (8, 12, 64, 64), train=True)
+    for name, sizes in {
+        "4096 sequences of up to 96 keys": (4096, 2, 96, 32, False),
+        "100 keys, dynamic=True": (1, 12, 100, 64, True),
+    }.items():
+        yield Case("short decoding", name, partial(decode_padded, *sizes))
 
 
 def cases() -> Iterator[Case]:
@@ -221,34 +289,7 @@ def cases() -> Iterator[Case]:
         yield _case("other", by_hand, "padded", (2, 12, 64, 64))
         decoding = [(1, 1, 32768, 128), (16, 4, 8192, 128)]
     else:
-        for given in (False, True):
-            yield _case("hand-written", by_hand, "padded", (2, 12, 2048, 64), given=given)
-            yield _case("hand-written", by_hand, "window", (1, 12, 4096, 64), given=given)
-            yield _case("hand-written", by_hand, "softcap window", (1, 12, 2048, 64), given=given)
-            yield _case("SDPA with a mask", by_sdpa, "window", (1, 12, 4096, 64), given=given)
-        yield _case("hand-written", by_hand, "left-padded", (2, 12, 2048, 64))
-        yield _case("hand-written", by_hand, "padded", (3, 7, 1900, 80))
-        yield _case("hand-written", by_hand, "window", (1, 10, 4300, 96))
-        # Nothing was tuned on these.
-        yield _case("held out", by_hand, "padded", (2, 14, 2111, 72))
-        yield _case("held out", by_hand, "window", (1, 14, 4001, 64), given=True)
-        yield _case("held out", by_hand, "softcap window", (2, 9, 2200, 80), given=True)
-        yield _case("held out", by_sdpa, "window", (1, 9, 4222, 80))
-        for variant in ("alibi", "t5", "sinks"):
-            yield _case("hand-written", by_hand, variant, (1, 8, 1500, 64))
-        yield _case("SDPA with a mask", by_sdpa, "packed", (2, 8, 2048, 64))
-        yield _case("training", by_hand, "padded", (2, 12, 2048, 64), train=True)
-        yield _case("training", by_hand, "t5", (1, 8, 1500, 64), train=True)
-        for spelling, variant in [(by_hand, "dense"), (by_sdpa, "causal")]:
-            yield _case("plain", spelling, variant, (1, 12, 1024, 64))
-        for shape in [(1, 12, 64, 64), (8, 12, 64, 64), (2, 12, 256, 64)]:
-            yield _case("small, hand-written", by_hand, "padded", shape)
-            yield _case("small, SDPA", by_sdpa, "padded", shape)
-        for shape in [(2, 12, 64, 64), (2, 12, 1100, 64)]:
-            yield _case("other", by_hand, "padded", shape, dynamic=True)
-        for shape in [(3, 10, 450, 64), (3, 16, 700, 24)]:
-            yield _case("other", by_sdpa, "padded", shape)
-        yield _case("small, training", by_hand, "padded", (8, 12, 64, 64), train=True)
+        yield from _cpu_cases()
         decoding = [(1, 1, 8192, 64), (2, 4, 5000, 128)]
     for sizes in decoding:
         yield Case(

@@ -20,7 +20,8 @@ from inductor_ext.timing import capture
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.004 if GPU else 0.03
-_TOLERANCE = 0.03 if GPU else 1e-4  # on the norm of the difference from eager, relatively
+# On the norm of the difference from eager, relatively.
+_TOLERANCES = {torch.bfloat16: 0.03, torch.float32: 1e-4}
 
 
 def synchronize() -> None:
@@ -105,7 +106,8 @@ def measure(contest: Contest) -> dict[str, Any]:
         with _dropped_on_failure(contest, name):
             differences[name] = _difference(function(*contest.inputs[0]), wanted)
     # Eager's own rounding can exceed the tolerance, and then the stock compiler differs too.
-    allowed = max(_TOLERANCE, 2 * differences.get("stock", 0))
+    dtype = DTYPE if GPU or contest.tokens else tree_leaves(wanted)[0].dtype
+    allowed = max(_TOLERANCES[dtype], 2 * differences.get("stock", 0))
     for name, difference in differences.items():
         with _dropped_on_failure(contest, name):
             assert difference <= allowed, f"{name} differs from eager by {difference:.2g}"
@@ -124,17 +126,20 @@ def measure(contest: Contest) -> dict[str, Any]:
         result["device"] = in_turns(replays, len(contest.inputs))
     if "stock" in calls and not contest.tokens:
         result["peak_mb"] = {name: peak_megabytes(calls[name][0]) for name in ("tiles", "stock")}
+    result["dtype"] = str(dtype).removeprefix("torch.")
     return result | {"flops": contest.flops, "bytes": contest.bytes, "tokens": contest.tokens}
 
 
 def ceilings() -> dict[str, float]:
-    """This machine's matmul rate and copy bandwidth, each per second."""
+    """This machine's matmul rates, by dtype, and its copy bandwidth, each per second."""
     side = 8192 if GPU else 2048
     a, source = randn(side, side), randn(1 << (28 if GPU else 26))
-    copy = torch.empty_like(source)
-    times = in_turns({"flops": lambda: a @ a, "bytes": lambda: copy.copy_(source)}, 1)
-    work = {"flops": 2 * side**3, "bytes": 2 * source.numel() * DTYPE.itemsize}
-    return {name: work[name] / times[name]["us"] * 1e6 for name in work}
+    half, copy = a.bfloat16(), torch.empty_like(source)
+    calls = {"bfloat16": lambda: half @ half, "bytes": lambda: copy.copy_(source)}
+    if not GPU:  # oneDNN's, which may be twice as fast as `torch.mm`
+        calls["float32"] = lambda: torch.ops.mkldnn._linear_pointwise(a, a, None, "none", [], "")
+    work = dict.fromkeys(calls, 2 * side**3) | {"bytes": 2 * source.numel() * DTYPE.itemsize}
+    return {name: work[name] / found["us"] * 1e6 for name, found in in_turns(calls, 1).items()}
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
-"""Whole models with random weights, built from their configurations."""
+"""Whole models: pretrained on the CPU, and from their configurations on a GPU that may be offline."""
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -22,6 +23,13 @@ MODELS: dict[str, dict[str, Any]] = {
     "T5EncoderModel": {},
     "ViTModel": {},
 }
+PRETRAINED = [
+    ("sentence-transformers/all-MiniLM-L6-v2", 16, 128, True),
+    ("sentence-transformers/all-MiniLM-L6-v2", 1, 40, True),
+    ("google-bert/bert-base-uncased", 8, 128, True),
+    ("google-bert/bert-base-uncased", 2, 512, True),
+    ("openai-community/gpt2", 1, 1024, False),
+]
 
 
 def forward(name: str, spelling: str, batch: int, length: int, layers: int = 2) -> Contest:
@@ -46,6 +54,46 @@ def forward(name: str, spelling: str, batch: int, length: int, layers: int = 2) 
     return Contest(compiled(run), [args])
 
 
+def pretrained(name: str, batch: int, length: int, beside_openvino: bool) -> Contest:
+    """At full depth, in the model's default spelling of attention."""
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(name, dtype=DTYPE).eval()
+    model.config.use_cache = False
+    lengths = torch.linspace(length, 0.6 * length, batch)[:, None]
+    args = [torch.randint(1000, 20000, (batch, length)), (torch.arange(length) < lengths).long()]
+    encoder = _LastStates(model)
+    contenders = compiled(encoder)
+    if beside_openvino and importlib.util.find_spec("openvino"):
+        contenders["openvino"] = _on_openvino(encoder, args)
+    return Contest(contenders, [args])
+
+
+class _LastStates(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, attention_mask=mask).last_hidden_state
+
+
+def _on_openvino(module: torch.nn.Module, args: list[torch.Tensor]) -> Any:
+    """In float32 and for these very shapes, on as many threads as PyTorch has."""
+    import openvino
+    from openvino.frontend import FrontEndManager
+    from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
+
+    frontend = FrontEndManager().load_by_framework("pytorch")
+    model = frontend.convert(
+        frontend.load(TorchScriptPythonDecoder(module, example_input=tuple(args)))
+    )
+    model.reshape({i: list(x.shape) for i, x in enumerate(args)})
+    settings = dict(INFERENCE_PRECISION_HINT="f32", INFERENCE_NUM_THREADS=torch.get_num_threads())
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda *xs: torch.from_numpy(request.infer([x.numpy() for x in xs])[0])
+
+
 def generation(new_tokens: int) -> Contest:
     """Pretrained, so it needs a download. Every contender must produce eager's tokens."""
     import transformers
@@ -68,8 +116,11 @@ def generation(new_tokens: int) -> Contest:
 
 
 def cases() -> Iterator[Case]:
-    for name in MODELS:
-        long = (32 if GPU else 4, 197) if name == "ViTModel" else (8, 2048) if GPU else (2, 1024)
+    for name, *shape, beside_openvino in [] if GPU else PRETRAINED:
+        title = "{}, {} x {} tokens".format(name.split("/")[1], *shape)
+        yield Case("models", title, partial(pretrained, name, *shape, beside_openvino))
+    for name in MODELS if GPU else ():
+        long = (32, 197) if name == "ViTModel" else (8, 2048)
         runs = [("eager", *long)] + [("sdpa", *long), ("eager", 2, 64)] * (
             name in ("BertModel", "LlamaModel")
         )

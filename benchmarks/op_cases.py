@@ -81,7 +81,7 @@ def cases() -> Iterator[Case]:
     ):
         yield Case("softmax", f"{rows} rows of {length}", partial(softmax, rows, length))
     for layer, shape in LLAMA_8B.items() if GPU else [("out", LLAMA_8B["out"])]:
-        for rows in (1, 4, 16):
+        for rows in (1, 4, 16) if GPU else (1, 4, 16, 500):
             yield Case("plane_vec_matmul", f"{layer}, {rows} rows", partial(linear, rows, *shape))
     for sizes in (
         [(32, 32, 50000), (64, 256, 32768), (256, 256, 16384)] if GPU else [(64, 64, 16384)]
@@ -93,5 +93,6 @@ def cases() -> Iterator[Case]:
         yield Case(
             "attention op", "batch {}, {} tokens, {} keys".format(*sizes), partial(decode, *sizes)
         )
+    yield Case("call overhead", "softmax", partial(softmax, 4, 16))
     yield Case("call overhead", "plane_vec_matmul", partial(linear, 1, 64, 64))
     yield Case("call overhead", "attention", partial(decode, 1, 1, 16))

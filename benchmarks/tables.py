@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-_PEERS = ("eager", "stock", "stock max-autotune", "sdpa", "flex", "unsplit")
+_PEERS = ("eager", "stock", "stock max-autotune", "sdpa", "flex", "unsplit", "openvino")
 _OP = "tiles eager op"
 
 
@@ -41,6 +41,8 @@ def _compile_row(case: dict[str, Any]) -> dict[str, Any]:
 
 
 def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
+    if "seconds" in case:
+        return {"case": case["name"], "seconds": f"{case['seconds']:.2f} s"}
     if "first_call_s" in case:
         return _compile_row(case)
     clock = clock_of(case)
@@ -53,6 +55,7 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
     fastest = min(
         (peer for peer in _PEERS if peer in times), key=lambda peer: times[peer]["us"], default=""
     )
+    row["vs best peer"] = ratio(case, fastest, clock)
     row["eager op vs best peer"] = ratio(case, fastest, clock, _OP)
     if clock == "device":
         peer = "stock" if "stock" in case["wall"] else "eager"
@@ -67,16 +70,20 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
         row["peak MB (stock)"] = f"{case['peak_mb']['tiles']} ({case['peak_mb']['stock']})"
     if work := next((name for name in ("flops", "bytes") if case[name]), None):
         best = min(times[name]["us"] for name in ("tiles", _OP) if name in times)
-        row["of ceiling"] = f"{case[work] / best * 1e6 / ceilings[work]:.0%}"
+        row["of ceiling"] = (
+            f"{case[work] / best * 1e6 / ceilings[case['dtype'] if work == 'flops' else work]:.0%}"
+        )
     return row
 
 
 def render(run: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    rate, bandwidth = run["ceilings"]["flops"] / 1e12, run["ceilings"]["bytes"] / 1e9
+    ceilings = dict(run["ceilings"])
+    bandwidth = ceilings.pop("bytes") / 1e9
+    rates = " and ".join(f"{rate / 1e12:.3g} TFLOP/s in {name}" for name, rate in ceilings.items())
     parts = [
         f"{run['hardware']}; {run['dtype']}; {versions}; {run['date']}. "
-        f"Ceilings in this run: {rate:.3g} TFLOP/s in a matmul, {bandwidth:.0f} GB/s in a copy."
+        f"Ceilings in this run: matmuls at {rates}, a copy at {bandwidth:.0f} GB/s."
     ]
     for group, cases in by_group(run).items():
         rows = [_row(case, run["ceilings"]) for case in cases]

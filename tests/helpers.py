@@ -1,8 +1,12 @@
 import math
 import os
+import types
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tiles import routes
+from torch_tiles.cpu.processor import Processor
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETING else "cpu"
@@ -24,6 +28,13 @@ def arange(*args):
 
 def qkv(rows=70, keys=150, size=32, lead=(2, 2), **options):
     return [randn(*lead, n, size, **options) for n in (rows, keys, keys)]
+
+
+def without_kernels(monkeypatch):
+    """A machine that only the portable route serves."""
+    old = Processor("x86_64-unknown-linux-gnu", frozenset())
+    monkeypatch.setattr(routes, "processor", types.SimpleNamespace(host=lambda: old))
+    monkeypatch.setattr(routes, "target_of", lambda _: None)
 
 
 def observe(function, args):

@@ -14,6 +14,9 @@ FORBIDDEN = {
     "torch_tiles/tile": ABOVE_TILES,
     "torch_tiles/kernels": ("torch_tiles.cpu", "torch_tiles.ops"),
     "torch_tiles/cpu": ("triton", "torch_tiles.tile", "torch_tiles.kernels", "torch_tiles.ops"),
+    "torch_tiles/cpu/vector": ("numba", "torch_tiles.cpu.loops", "torch_tiles.cpu.programs"),
+    "torch_tiles/cpu/programs": ("numba", "torch_tiles.cpu.loops"),
+    "torch_tiles/portable": ("triton", "numba", "torch_tiles.tile", *ABOVE_TILES),
     "inductor_ext": ("benchmarks", "tests"),
     "inductor_ext/match": (
         "triton",

@@ -19,6 +19,8 @@ from tests.helpers import (
 )
 from torch_tiles import attention
 
+pytestmark = pytest.mark.usefixtures("route")
+
 
 def check(*args, **options):
     assert_accurate(partial(attention, **options), partial(plain_attention, **options), *args)

@@ -6,6 +6,8 @@ import torch
 from tests.helpers import DTYPES, assert_accurate, randn
 from torch_tiles import plane_vec_matmul, split_k_relay
 
+pytestmark = pytest.mark.usefixtures("route")
+
 
 def plain(x, w, bias=None):
     return x @ w if bias is None else x @ w + bias

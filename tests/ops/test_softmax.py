@@ -7,6 +7,8 @@ import torch
 from tests.helpers import DEVICE, DTYPES, arange, assert_accurate, coin, plain_softmax, randn
 from torch_tiles import softmax, softmax_finish, softmax_tile
 
+pytestmark = pytest.mark.usefixtures("route")
+
 
 def plain(scores, mask=None, *, scale=1.0, causal=False):
     logits = scores * scale

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ from torch_tiles.cpu import checks, processor
 from torch_tiles.cpu.launch import (
     JOBS_PER_WORKER,
     NO_RELAY,
-    Relay,
-    launch,
+    Launch,
     load,
+    relay,
     view,
     workers_for,
 )
@@ -35,11 +36,11 @@ def shape_of_scores(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, int
     return batch, heads, height, length
 
 
-def view_of_states(states: Tensor | None, program: str, shape: tuple[int, ...]) -> Sequence[int]:
-    if states is not None:
-        checks.expect("states", states, states.shape, torch.int8)
-        states = states.expand(*shape[:2], *states_shape(parse(program).score, shape)[2:])
-    return view(states)
+def view_of_states(states: Tensor | None, program: str, shape: tuple[int, ...]) -> Sequence[Any]:
+    if states is None:
+        return view(None)
+    checks.expect("states", states, states.shape, torch.int8)
+    return view(states, states.expand(*shape[:2], *states_shape(parse(program).score, shape)[2:]))
 
 
 def attention(
@@ -54,7 +55,7 @@ def attention(
     sinks: Tensor | None,
     token_major: bool,
     for_backward: bool,
-) -> None:
+) -> Launch:
     out, m, l = results
     batch, heads, height, length = shape = shape_of_scores(query, key, value)
     key_heads, features = key.shape[1], query.shape[3] + out.shape[3]
@@ -62,26 +63,26 @@ def attention(
     # it follows sum them in one order.
     decodes = height <= FEW_ROWS and not for_backward
     kernel = "decoding" if decodes else "attention"
-    _kept, words = checks.program_for(kernel, program, query.dtype, shape, captures, sizes)  # type: ignore[arg-type]
+    compiled, words = checks.program_for(kernel, program, query.dtype, shape, captures, sizes)  # type: ignore[arg-type]
     if sinks is not None:
-        sinks = sinks.to(m.dtype).expand(m.shape)[..., None]
         checks.expect("sinks", sinks, sinks.shape)
+        sinks = sinks.to(m.dtype)
     # Reading a key takes about as long as a few rows' arithmetic on it.
     workers = workers_for(batch * (heads * height + key_heads * FEW_ROWS) * length * features)
-    jobs, relay, together = workers * JOBS_PER_WORKER, None, 1
+    jobs, parts, together = workers * JOBS_PER_WORKER, NO_RELAY, 1
     if not decodes:
         bands = batch * heads * -(-height // TILE)
         together = max(1, min(bands // jobs, _FEATURES_TOGETHER // features))
     elif workers > 1 and (runs := min(jobs // (batch * key_heads), length // _SHORTEST_RUN)) > 1:
         stride = processor.host().padded(out.shape[3], m.dtype)
         size = heads // key_heads * height * (stride + 2) + TILE
-        relay = Relay(batch * key_heads, runs, size, m.dtype)
+        parts = relay(batch * key_heads, runs, size, m.dtype)
     call = [
-        *view(query), *view(key), *view(value), *view(out), m.data_ptr(), l.data_ptr(),
-        *view(sinks), *view_of_states(states, program, shape),
-        *(relay.words if relay else NO_RELAY), together, *words,
+        *view(query), *view(key), *view(value), *view(out), m, l,
+        *view(sinks, None if sinks is None else sinks.expand(m.shape)[..., None]),
+        *view_of_states(states, program, shape), *parts, together, *words,
     ]  # fmt: skip
-    launch(load(kernel, query.dtype), workers, call)
+    return Launch(load(kernel, query.dtype), workers, call, compiled)
 
 
 def tile_states(
@@ -91,8 +92,8 @@ def tile_states(
     captures: Sequence[Tensor],
     sizes: Sequence[int],
     shape: Sequence[int],
-) -> None:
-    _kept, words = checks.program_for("tile_states", program, None, shape, captures, sizes)
+) -> Launch:
+    compiled, words = checks.program_for("tile_states", program, None, shape, captures, sizes)
     workers = workers_for(states.numel() * TILE * TILE)
     rows = -(-math.prod(states.shape[:3]) // (workers * JOBS_PER_WORKER))
-    launch(load("tile_states"), workers, [*view(states), rows, *words])
+    return Launch(load("tile_states"), workers, [*view(states), rows, *words], compiled)

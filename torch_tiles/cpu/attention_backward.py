@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_tiles.cpu import checks, processor
 from torch_tiles.cpu.attention import shape_of_scores, view_of_states
-from torch_tiles.cpu.launch import NO_RELAY, Relay, address, launch, load, view, workers_for
+from torch_tiles.cpu.launch import NO_RELAY, Launch, load, relay, view, workers_for
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import learned_table, varies_along
 from torch_tiles.score.evaluate import Box, lag_window
@@ -67,13 +67,13 @@ def attention_backward(
     learned: Sequence[int],
     want_query: bool,
     want_keys: bool,
-) -> None:
+) -> Launch | None:
     d_query, d_key, d_value, *totals, delta = results
     batch, heads, height, length = shape = shape_of_scores(query, key, value)
     key_heads, dtype = key.shape[1], delta.dtype
     checks.expect("d_out", d_out, (*shape[:3], value.shape[3]), query.dtype)
     rows = [checks.dense(name, t, shape[:3], dtype) for name, t in dict(m=m, l=l, d_l=d_l).items()]
-    _kept, words = checks.program_for(
+    compiled, words = checks.program_for(
         "attention_backward", program, query.dtype, shape, captures, sizes, tuple(learned)
     )
     widths = [processor.host().padded(x.shape[3], dtype) for x in (key, value)]
@@ -84,19 +84,23 @@ def attention_backward(
     if learned:  # few jobs, for few copies of a table
         shares[1] = math.gcd(key_heads, workers) if batch >= workers else key_heads
         shares[0] = min(batch, -(-workers // shares[1]))
-    relay = Relay(matrices, runs, length * sum(widths) * want_keys, dtype) if runs > 1 else None
+    parts = relay(matrices, runs, length * sum(widths) * want_keys, dtype) if runs > 1 else NO_RELAY
     score = parse(program).score
     tables = [_TableSums(learned_table(score, slot), shape, shares, dtype) for slot in learned]
     described = array("q", [word for table in tables for word in table.words])
     wanted = [d_query if want_query else None, *((d_key, d_value) if want_keys else (None, None))]
     call = [
         *(word for t in (query, key, value, d_out, *wanted) for word in view(t)),
-        *map(address, rows), delta.data_ptr(), *view_of_states(states, program, shape),
-        *(relay.words if relay else NO_RELAY), described.buffer_info()[0], len(tables),
+        *rows, delta, *view_of_states(states, program, shape),
+        *parts, described.buffer_info()[0], len(tables),
         *shares[:2], *words,
     ]  # fmt: skip
-    launch(load("attention_backward", query.dtype), workers, call)
+    launch = Launch(load("attention_backward", query.dtype), workers, call, compiled)
+    if want_query and not tables:
+        return launch
+    launch()
     if not want_query:
         d_query.zero_()
     for table, total in zip(tables, totals):
         table.write(total, Box.whole(shape, captures, sizes, query.device))
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,8 +62,8 @@ def program_for(
     captures: Sequence[Tensor],
     sizes: Sequence[int],
     learned: tuple[int, ...] = (),
-) -> tuple[CompiledProgram, list[int]]:
-    """The program, which must be kept until the launch ends, and its words."""
+) -> tuple[CompiledProgram, list[Any]]:
+    """The program, which a launch must keep, and its words."""
     if max(*shape, *map(abs, sizes)) > MAX_INDEX:
         raise ValueError(f"lengths and offsets are limited to 2^28, got {[*shape, *sizes]}")
     kinds = tuple([(t.dtype, t.dim(), t.is_cpu) for t in captures])

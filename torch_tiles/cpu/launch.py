@@ -8,7 +8,7 @@ import importlib
 import os
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +17,12 @@ from torch_tiles.cpu.loader import Code, torch_library
 from torch_tiles.cpu.programs.layout import Fault
 
 ABSENT = (0,) * 9  # as a view
-NO_RELAY = (0, 0, 1)
+NO_RELAY: Sequence[Any] = (0, 0, 1)
 JOBS_PER_WORKER = 4  # so that jobs of unequal length even out
 _WORK_PER_WORKER = 1 << 18  # multiply-adds that take about as long as waking a thread
 _ERRORS = {
     Fault.INDEX: (IndexError, "index out of range in a tensor that the scores or their mask read"),
-    Fault.DIVISION: (ZeroDivisionError, "integer division by zero in the scores or their mask"),
+    Fault.DIVISION: (RuntimeError, "integer division by zero in the scores or their mask"),
     Fault.MEMORY: (MemoryError, "a CPU kernel of torch-tiles could not get its scratch memory"),
 }
 
@@ -50,8 +50,7 @@ def source_of(kernel: str, *dtypes: torch.dtype) -> str:
     from torch_tiles.cpu.loops import team
 
     module = importlib.import_module(f"torch_tiles.cpu.loops.{kernel}")
-    name, source = team.source_of(module.kernel, module.Call, module.types_of_call(*dtypes))
-    return source.replace(name, "task")
+    return team.source_of(module.kernel, module.Call, module.types_of_call(*dtypes))
 
 
 @functools.cache
@@ -61,31 +60,52 @@ def load(kernel: str, *dtypes: torch.dtype) -> Code:
 
 def workers_for(work: int) -> int:
     """Of about so many multiply-adds."""
-    return 1 if _Pool.lost else min(torch.get_num_threads(), 1 + work // _WORK_PER_WORKER)
+    return min(torch.get_num_threads(), 1 + work // _WORK_PER_WORKER)
 
 
-def view(t: Tensor | None) -> Sequence[int]:
-    return ABSENT if t is None else (t.data_ptr(), *t.shape, *t.stride())
+def view(t: Tensor | None, seen_as: Tensor | None = None) -> Sequence[Any]:
+    """`seen_as` is a view of `t` that starts where it does."""
+    layout = t if seen_as is None else seen_as
+    return ABSENT if layout is None else (t, *layout.shape, *layout.stride())
 
 
-def address(t: Tensor | None) -> int:
-    return 0 if t is None else t.data_ptr()
+class _Room(NamedTuple):
+    """Memory that lasts for one launch, and that all its threads share."""
+
+    size: int  # in bytes
+    zeroed: bool
 
 
-class Relay:
-    """Room for `runs` parts of each box. It must outlive the launch."""
-
-    def __init__(self, boxes: int, runs: int, size: int, dtype: torch.dtype) -> None:
-        self._parts = torch.empty(boxes * runs * size, dtype=dtype, device="cpu")
-        self._tickets = array("q", bytes(8 * boxes))
-        self.words = (self._parts.data_ptr(), self._tickets.buffer_info()[0], runs)
+def relay(boxes: int, runs: int, size: int, dtype: torch.dtype) -> Sequence[Any]:
+    """Room for `runs` parts of each box."""
+    return _Room(boxes * runs * size * dtype.itemsize, False), _Room(8 * boxes, True), runs
 
 
-def launch(kernel: Code, workers: int, words: list[int]) -> None:
-    shared = array("q", [0, 0, workers, *words])
-    _Pool.started |= workers > 1
-    if _parallel_for(0, workers, 1, kernel.addresses["task"], shared.buffer_info()[0]):
-        raise RuntimeError("PyTorch's thread pool failed to run a kernel of torch-tiles")
-    if shared[1]:
-        kind, message = _ERRORS[Fault(shared[1])]
-        raise kind(message)
+class Launch:
+    """A kernel and its words. A tensor among them stands for its address, and None for null."""
+
+    def __init__(self, kernel: Code, workers: int, words: list[Any], program: Any = None) -> None:
+        words = [0, 0, workers, *words]
+        self._task, self._workers, self._kept = kernel.addresses["task"], workers, (kernel, program)
+        self._words = array("q", [word if isinstance(word, int) else 0 for word in words])
+        self._rooms = [(i, word) for i, word in enumerate(words) if isinstance(word, _Room)]
+        self._places = [i for i, word in enumerate(words) if isinstance(word, Tensor)]
+        self.tensors = [words[i] for i in self._places]
+
+    def __call__(self, tensors: Sequence[Tensor] | None = None) -> None:
+        """On its own tensors, or on others with the same layouts."""
+        words, rooms = self._words[:], []
+        for i, t in zip(self._places, tensors or self.tensors):
+            words[i] = t.data_ptr()
+        for i, (size, zeroed) in self._rooms:
+            rooms.append(
+                (torch.zeros if zeroed else torch.empty)(size, dtype=torch.int8, device="cpu")
+            )
+            words[i] = rooms[-1].data_ptr()
+        grain = self._workers if _Pool.lost else 1
+        _Pool.started |= self._workers > 1
+        if _parallel_for(0, self._workers, grain, self._task, words.buffer_info()[0]):
+            raise RuntimeError("PyTorch's thread pool failed to run a kernel of torch-tiles")
+        if words[1]:
+            kind, message = _ERRORS[Fault(words[1])]
+            raise kind(message)

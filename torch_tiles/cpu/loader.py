@@ -73,7 +73,8 @@ def _environment() -> str:
         for name in OPERATIONS
         for dtype in (torch.float32, torch.float64)
     ]
-    sources = digest_of(_PACKAGE), digest_of(_PACKAGE.parent / "score")
+    sources = [digest_of(_PACKAGE / name) for name in ("loops", "programs", "vector", "../score")]
+    sources += [(_PACKAGE / name).read_text() for name in ("loader.py", "processor.py")]
     return repr((sources, host().triple, sorted(host().features), llvmlite.__version__, functions))
 
 

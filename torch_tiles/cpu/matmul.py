@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_tiles.cpu import checks
-from torch_tiles.cpu.launch import JOBS_PER_WORKER, Relay, launch, load, view, workers_for
+from torch_tiles.cpu.launch import JOBS_PER_WORKER, Launch, load, relay, view, workers_for
 from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.score.expr import wide
 from torch_tiles.score.tile_states import TILE
@@ -39,7 +38,6 @@ def _even_piece(total: int, largest: int, multiple: int) -> int:
     return _ceil_div(_ceil_div(total, _ceil_div(total, largest)), multiple) * multiple
 
 
-@functools.lru_cache(4096)
 def _plan(
     sizes: tuple[int, int, int, int],
     along_k: bool,
@@ -81,7 +79,7 @@ def matmul(
     splits: int | None,
     interleaved: bool,
     out_dtype: torch.dtype,
-) -> None:
+) -> Launch | None:
     dtype, (batch, heads, height, length), width = x.dtype, x.shape, out.shape[3]
     checks.floating(dtype, out_dtype)
     checks.expect("w", w, (batch, heads, length, width), dtype)
@@ -98,12 +96,15 @@ def matmul(
         (batch * heads, height, length, width), w.stride(2) == 1, splits, interleaved, workers
     )
     size = plan.rows * plan.columns
-    relay = Relay(plan.boxes, plan.runs, size, wide(dtype)) if plan.boxes else None
-    operands = (*view(w.mT), *view(x.mT)) if plan.transposed else (*view(x), *view(w))
+    parts = relay(plan.boxes, plan.runs, size, wide(dtype)) if plan.boxes else (0, 0, plan.runs)
+    operands = (*view(w, w.mT), *view(x, x.mT)) if plan.transposed else (*view(x), *view(w))
     call = [
-        *operands, *view(result), *view(bias), *(relay.words if relay else (0, 0, plan.runs)),
+        *operands, *view(result), *view(bias), *parts,
         plan.transposed, plan.rows, plan.columns, plan.step, interleaved,
     ]  # fmt: skip
-    launch(load(plan.kernel, dtype, result.dtype), workers, call)
-    if result is not out:
-        out.copy_(result)
+    launch = Launch(load(plan.kernel, dtype, result.dtype), workers, call)
+    if result is out:
+        return launch
+    launch()
+    out.copy_(result)
+    return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu import checks
-from torch_tiles.cpu.launch import JOBS_PER_WORKER, address, launch, load, view, workers_for
+from torch_tiles.cpu.launch import JOBS_PER_WORKER, Launch, load, view, workers_for
 from torch_tiles.score.expr import wide
 
 _WORK_PER_VALUE = 16  # in multiply-adds
@@ -20,8 +20,8 @@ def _shares(values: Tensor) -> tuple[int, int]:
     return workers, -(-values.numel() // (values.shape[-1] * workers * JOBS_PER_WORKER))
 
 
-def softmax(probs: Tensor, *args: object) -> None:
-    step((probs, None, None, None), *args[:4], None, None, probs.dtype)  # type: ignore[arg-type]
+def softmax(probs: Tensor, *args: object) -> Launch:
+    return step((probs, None, None, None), *args[:4], None, None, probs.dtype)  # type: ignore[arg-type]
 
 
 def step(
@@ -33,28 +33,22 @@ def step(
     m: Tensor | None,
     l: Tensor | None,
     out_dtype: torch.dtype,
-) -> None:
+) -> Launch:
     checks.floating(out_dtype)
     *rows, _ = shape = scores.shape
     if len(rows) != 3:
         raise ValueError(f"scores must be 4-d, got shape {list(shape)}")
-    _kept, words = checks.program_for("softmax", program, scores.dtype, shape, captures, sizes)
+    compiled, words = checks.program_for("softmax", program, scores.dtype, shape, captures, sizes)
     m, l = (checks.dense(name, t, rows, wide(scores.dtype)) for name, t in (("m", m), ("l", l)))
     workers, together = _shares(scores)
-    pointers = map(address, (results[0], m, l, *results[1:]))
-    launch(
-        load("softmax", scores.dtype, out_dtype),
-        workers,
-        [*view(scores), *pointers, together, *words],
-    )
+    call = [*view(scores), results[0], m, l, *results[1:], together, *words]
+    return Launch(load("softmax", scores.dtype, out_dtype), workers, call, compiled)
 
 
-def divide_rows(out: Tensor, acc: Tensor, l: Tensor) -> None:
+def divide_rows(out: Tensor, acc: Tensor, l: Tensor) -> Launch:
     checks.floating(acc.dtype)
     height, width = acc.shape
     sums = checks.dense("l", l, (height,), wide(acc.dtype))
     workers, together = _shares(acc)
-    matrix = acc.data_ptr(), 1, 1, height, width, 0, 0, *acc.stride()
-    launch(
-        load("divide_rows", acc.dtype), workers, [*matrix, address(sums), out.data_ptr(), together]
-    )
+    call = [*view(acc, acc[None, None]), sums, out, together]
+    return Launch(load("divide_rows", acc.dtype), workers, call)

@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_tiles.kernels.target import target_of, tf32_allowed
+from torch_tiles.kernels.target import tf32_allowed
+from torch_tiles.routes import machine_of
 
 _MOST_KEPT = 4096
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -37,24 +38,11 @@ class _Call(NamedTuple):
 _recording: ContextVar[list[_Call] | None] = ContextVar("recording", default=None)
 
 
-def record(run: Run, inputs: list[Tensor], outputs: Sequence[Tensor]) -> None:
-    """`run` must make such outputs again, given any tensors at the addresses of such inputs."""
+def record(run: Run, args: Any, outputs: Sequence[Tensor]) -> None:
+    """`run` must make such outputs again, given any tensors at the addresses of those in `args`."""
     if (calls := _recording.get()) is not None:
+        inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         calls.append(_Call(run, inputs, outputs))
-
-
-def record_function(function: Callable[..., Any], args: Sequence[Any], result: Any) -> None:
-    """`record` for a function of tensors, lists of tensors and constants."""
-    if _recording.get() is None:
-        return
-    inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
-    views = tree_map_only(Tensor, _View.of, args)
-
-    def run(tensors: list[Tensor]) -> Sequence[Tensor]:
-        found = function(*_assemble(views, iter(tensors)))
-        return (found,) if isinstance(found, Tensor) else found
-
-    record(run, inputs, tree_leaves(result))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,11 +134,10 @@ def replayed(function: Function) -> Function:
             return function(*args, **kwargs)
         addresses = [x.data_ptr() for x in tensors]
         aliases = tuple([addresses.index(address) for address in addresses])
-        current, target = (
-            torch.cuda.current_device() if args[0].is_cuda else None,
-            target_of(args[0].device),
-        )
-        key = layouts, tuple(kwargs), aliases, target, target and tf32_allowed(), current
+        current = torch.cuda.current_device() if args[0].is_cuda else None
+        machine = machine_of(args[0].device)
+        setting = tf32_allowed() if machine.gpu else torch.get_num_threads()
+        key = layouts, tuple(kwargs), aliases, machine, setting, current
         if key in replays:
             replay = replays[key]
             return replay(tensors) if replay else function(*args, **kwargs)

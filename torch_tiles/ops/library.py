@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_tiles.cpu.plans import PlannedOp
 from torch_tiles.kernels import replay
 from torch_tiles.kernels.target import target_of
 from torch_tiles.revision import REVISION
@@ -20,13 +22,14 @@ _library = torch.library.Library("tiles", "DEF")
 _UNDER_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
 
 
-class Implementation(NamedTuple):
+@dataclasses.dataclass
+class Implementation:
     """An op on each route."""
 
     allocate: Callable[..., Any]  # the outputs, unfilled: the fake kernel too
     work: Callable[..., Work]
     portable: Callable[..., Any]  # returns values, to be copied into the outputs
-    # These two take the outputs first, and fill them. By name, since they need Triton and LLVM.
+    # The two planners go by name, since they need Triton and LLVM.
     planner_name: str
     cpu_name: str
 
@@ -37,10 +40,9 @@ class Implementation(NamedTuple):
     def choice(self, *args: Any) -> Choice:
         return choose_route(self.work(*args), machine_of(args[0].device))
 
-    def on_cpu(self, *args: Any) -> Any:
-        outputs = self.allocate(*args)
-        _resolve(f"torch_tiles.cpu.{self.cpu_name}")(outputs, *args)
-        return outputs
+    @functools.cached_property
+    def on_cpu(self) -> PlannedOp:
+        return PlannedOp(self.allocate, f"torch_tiles.cpu.{self.cpu_name}")
 
     def in_pytorch(self, *args: Any) -> Any:
         outputs = self.allocate(*args)
@@ -55,9 +57,11 @@ class Implementation(NamedTuple):
             outputs, run = self.allocate(*args), _resolve("torch_tiles.kernels.eager:run")
             run(self.planner, target_of(args[0].device), _listed(outputs), *args)
             return outputs
-        function = self.on_cpu if route is Route.CPU else self.in_pytorch
-        outputs = function(*args)
-        replay.record_function(function, args, outputs)
+        outputs, repeat = (
+            self.on_cpu.run(args) if route is Route.CPU else (self.in_pytorch(*args), None)
+        )
+        if repeat:
+            replay.record(repeat, args, _listed(outputs))
         return outputs
 
 

@@ -31,9 +31,9 @@ from torch_tiles.cpu.loops.matrices import (
     pack_rows,
     pack_transposed,
     per_word,
-    product,
     store_transposed,
     stride_for,
+    tile_product,
     words,
 )
 from torch_tiles.cpu.loops.program import (
@@ -86,8 +86,11 @@ def _attend_block(
 ) -> None:
     first, scores, like = at[0], tile.scores, call.query.data
     keys = Matrix(tile.keys.data + at[2] * tile.keys.row_stride, tile.keys.row_stride, 1)
-    depth = words(call.key.sizes[3], keys.data)
-    product(scores, TILE, keys, band.queries + first, TILE, box.keys, box.queries, depth, False, null(scores))  # fmt: skip
+    height, sizes = (
+        call.query.sizes[2],
+        (box.keys, box.queries, words(call.key.sizes[3], keys.data)),
+    )
+    tile_product(scores, keys, band.queries + first, sizes, height, False, null(scores))
     for i in range(0, box.queries, lanes_of(scores)):
         store(tile.maxima + i, load(band.m + (first + i)))
     run(program, INNER if at[4] else MASKED, box, scores, scores, tile.maxima)
@@ -111,8 +114,8 @@ def _attend_block(
         pack_columns(weights, TILE, Matrix(scores, TILE, 1), box.keys, padded(box.queries, scores))
     step = tile.values.column_stride
     values = Matrix(tile.values.data + words(at[2], weights) * step, 1, step)
-    size, depth = call.value.sizes[3], words(box.keys, weights)
-    product(band.acc + first, TILE, values, weights, TILE, size, box.queries, depth, True, tile.alpha)  # fmt: skip
+    sizes = call.value.sizes[3], box.queries, words(box.keys, weights)
+    tile_product(band.acc + first, values, weights, sizes, height, True, tile.alpha)
 
 
 @loop
@@ -207,7 +210,10 @@ def _finish(call: Call, program: Pointer, band: Band, box: Box, factors: Pointer
 def kernel(call: Call, program: Pointer, team: Team) -> None:
     operand, wide = as_operand(call.query.data), as_wide(call.query.data)
     key_size, value_size, together = call.key.sizes[3], call.value.sizes[3], call.together
-    key_stride, value_stride = stride_for(words(key_size, operand), operand), stride_for(value_size, operand)  # fmt: skip
+    key_stride, value_stride = (
+        stride_for(words(key_size, operand), operand),
+        stride_for(value_size, operand),
+    )
     tile = Tile(
         Matrix(allocate(team, operand, TILE * key_stride), key_stride, 1),
         Matrix(allocate(team, operand, TILE * value_stride), 1, value_stride),

@@ -31,6 +31,7 @@ from torch_tiles.cpu.loops.matrices import (
     Matrix,
     View,
     matrix_at,
+    moved,
     pack_rows,
     pack_transposed,
     per_word,
@@ -38,6 +39,7 @@ from torch_tiles.cpu.loops.matrices import (
     store_rows,
     store_transposed,
     stride_for,
+    tile_product,
     words,
 )
 from torch_tiles.cpu.loops.program import (
@@ -139,8 +141,8 @@ def _first_visit(
         (products, keys.keys, band.queries, call.key.sizes[3]),
         (d_weights, keys.values, band.d_out, call.value.sizes[3]),
     ):
-        rows = Matrix(a.data + box.key * a.row_stride, a.row_stride, 1)
-        product(c, TILE, rows, b + first, TILE, box.keys, box.queries, words(size, b), False, nothing)  # fmt: skip
+        sizes = box.keys, box.queries, words(size, b)
+        tile_product(c, moved(a, box.key, 0), b + first, sizes, call.query.sizes[2], False, nothing)
     run(program, INNER if at[4] else MASKED, box, products, weights, band.spare)
     if program[WEIGHT]:
         run(program, WEIGHT, box, d_weights, d_weights, nothing)
@@ -161,7 +163,18 @@ def _add_over_queries(
     """total[key] += the sum over the block's queries of weights[key, query] * rows[query]."""
     stride = padded(size, total)
     a, b = Matrix(weights, TILE, 1), rows.data + first * rows.row_stride
-    product(total + box.key * stride, stride, a, b, rows[1], box.keys, size, box.queries, True, null(total))  # fmt: skip
+    product(
+        total + box.key * stride,
+        stride,
+        a,
+        b,
+        rows[1],
+        box.keys,
+        size,
+        box.queries,
+        True,
+        null(total),
+    )
 
 
 @loop
@@ -187,7 +200,8 @@ def _second_visit(
     if not is_null(call.d_query.data):
         stride = keys.wide_keys.row_stride
         a = Matrix(keys.wide_keys.data + box.key * stride, 1, stride)
-        product(band.d_query + first, TILE, a, d_scores, TILE, key_size, box.queries, box.keys, True, null(sums))  # fmt: skip
+        sizes, height = (key_size, box.queries, box.keys), call.query.sizes[2]
+        tile_product(band.d_query + first, a, d_scores, sizes, height, True, null(sums))
 
 
 @loop
@@ -259,7 +273,9 @@ def _add_band(
                 band.delta[i] -= call.d_l[start + i] * call.l[start + i]
     if not is_null(call.d_query.data):
         target = matrix_at(call.d_query, rows.b, rows.h, rows.query, 0)
-        store_transposed(target, band.d_query, TILE, rows.queries, key_size, Matrix(null(sums), 0, 0))  # fmt: skip
+        store_transposed(
+            target, band.d_query, TILE, rows.queries, key_size, Matrix(null(sums), 0, 0)
+        )
 
 
 @loop

@@ -100,7 +100,18 @@ def _attend_tile(
     head, queries = box.h * call.key.sizes[1] // call.query.sizes[1], scratch.queries
     keys = matrix_at(call.key, box.b, head, box.key, 0)
     keys = in_place_or_packed(keys, box.keys, key_size, scratch.copy, False)
-    plane_vec_product(scratch.scores, TILE, queries.data, queries[1], keys.data, keys[1], state.rows, box.keys, key_size, False)  # fmt: skip
+    plane_vec_product(
+        scratch.scores,
+        TILE,
+        queries.data,
+        queries[1],
+        keys.data,
+        keys[1],
+        state.rows,
+        box.keys,
+        key_size,
+        False,
+    )
     for row in range(state.rows):
         scores, (h, query) = scratch.scores + row * TILE, divmod(row, box.queries)
         one = Box(box.b, box.h + h, query, 1, box.key, box.keys)
@@ -118,7 +129,18 @@ def _attend_tile(
     values = matrix_at(call.value, box.b, head, box.key, 0)
     values = in_place_or_packed(values, box.keys, value_size, scratch.copy, True)
     weights = Matrix(scratch.scores, TILE, 1)
-    product(state.acc, state.stride, weights, values.data, values[1], state.rows, value_size, box.keys, True, null(state.acc))  # fmt: skip
+    product(
+        state.acc,
+        state.stride,
+        weights,
+        values.data,
+        values[1],
+        state.rows,
+        value_size,
+        box.keys,
+        True,
+        null(state.acc),
+    )
 
 
 @loop

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tiles.cpu.loops.bridge import loop, vector_code
-from torch_tiles.cpu.loops.lanes import is_null, lanes_of, load, padded, store
+from torch_tiles.cpu.loops.lanes import is_null, lanes_of, load, null, padded, store
+from torch_tiles.cpu.processor import FEW_ROWS, STRIP
 from torch_tiles.cpu.vector import memory, products
 from torch_tiles.cpu.vector.control import either
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.cpu.vector.values import Value, constant, here
+from torch_tiles.score.tile_states import TILE
 
 
 class View(NamedTuple):
@@ -181,3 +183,32 @@ def product(
 ) -> None:
     """One copy of `products.product` for all its callers."""
     _product(c, c_stride, a.data, a[1], a[2], b, b_stride, rows, columns, depth, adds, kept)
+
+
+@loop
+def tile_product(
+    c: Pointer, a: Matrix, b: Pointer, sizes: tuple[int, int, int], height: int, adds: bool,
+    kept: Pointer,
+) -> None:  # fmt: skip
+    """`product` with a lane for each query, of (rows, queries, depth), summed in runs.
+
+    The softmax magnifies a sum's error, which must stay near eager's. With a `height` of a few
+    queries, eager splits its sums among lanes, so ours are shorter then too.
+    """
+    rows, queries, depth = sizes
+    run = STRIP // 2 if height <= FEW_ROWS else 2 * TILE
+    for start in range(0, depth, run):
+        part, count = b + start * TILE, min(run, depth - start)
+        factors = null(kept) if start else kept
+        product(
+            c,
+            TILE,
+            moved(a, 0, start),
+            part,
+            TILE,
+            rows,
+            queries,
+            count,
+            adds or start > 0,
+            factors,
+        )

@@ -25,6 +25,16 @@ from torch_tiles.cpu.vector.values import I64, Value, call, constant, here
 _COUNTER, _FAULT, _WORKERS, _CALL = range(4)
 _LINE = 64  # bytes
 WORDS = PointerType(torch.int64)
+# Numba's own entry reports exceptions through its runtime, which cached code must not need.
+# No loop raises one.
+_ENTRY = """
+define void @task(i64 %first, i64 %last, ptr %words) {{
+  %result = alloca ptr
+  %exception = alloca ptr
+  call i32 @"{}"(ptr %result, ptr %exception, i64 %first, i64 %last, ptr %words)
+  ret void
+}}
+"""
 
 
 class Team(NamedTuple):
@@ -129,8 +139,8 @@ def relay_of(dtype: torch.dtype) -> Any:
     return types.NamedTuple([PointerType(dtype), WORDS, types.int64], Relay)
 
 
-def source_of(kernel: Callable[..., None], fields: Any, kinds: list[Any]) -> tuple[str, str]:
-    """Compile `kernel(call, program, team)` as a task for PyTorch's threads: its name and source.
+def source_of(kernel: Callable[..., None], fields: Any, kinds: list[Any]) -> str:
+    """Compile `kernel(call, program, team)` into LLVM source, whose `task` PyTorch's threads run.
 
     `call` is the named tuple `fields`. What `kinds` leaves out at its end are integers.
     """
@@ -154,4 +164,4 @@ def source_of(kernel: Callable[..., None], fields: Any, kinds: list[Any]) -> tup
         while _free_newest(team.allocated):
             pass
 
-    return task.native_name, task.inspect_llvm()
+    return task.inspect_llvm() + _ENTRY.format(task.native_name.removeprefix("cfunc."))

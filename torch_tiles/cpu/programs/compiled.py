@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -108,8 +108,8 @@ class CompiledProgram:
 
     def words(
         self, shape: Sequence[int], sizes: Sequence[int], captures: Sequence[Tensor]
-    ) -> list[int]:
-        words = [*self._head, *shape, *self._numbers, *sizes]
+    ) -> list[Any]:
+        words: list[Any] = [*self._head, *shape, *self._numbers, *sizes]
         for t in captures:
-            words += (t.data_ptr(), *t.shape, *t.stride())
+            words += (t, *t.shape, *t.stride())
         return words

@@ -27,6 +27,9 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
+_BFLOAT = _BFloat()
+
+
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
     return PAIRS if dtype == torch.bfloat16 and here.processor.has_bfloat16_dot else wide(dtype)
 
@@ -54,7 +57,7 @@ def paired(even: Value, odd: Value) -> Value:
 def _multiply_add(a: Value, b: Value, total: Value) -> Value:
     if b.dtype != PAIRS:
         return fma(a, b, total)
-    kind = ir.VectorType(_BFloat(), 2 * b.lanes)
+    kind = ir.VectorType(_BFLOAT, 2 * b.lanes)
     pairs = (here.builder.bitcast(x.spread(b.lanes).ir, kind) for x in (a, b))
     arm, x86 = "llvm.aarch64.neon.bfdot.v4f32.v8bf16", "llvm.x86.avx512bf16.dpbf16ps.512"
     found = call(arm if here.processor.is_arm else x86, total.ir.type, total.ir, *pairs)
