@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,14 +30,14 @@ def attention(
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float | Tensor = 0.0,
     is_causal: bool = False,
     *,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     enable_gqa: bool = False,
     query_offset: int | Tensor = 0,
     window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
+    softcap: float | Tensor | None = None,
     sinks: Tensor | None = None,
     return_state: bool = False,
 ) -> Any:
@@ -50,13 +51,20 @@ def attention(
     checks.tensors(2, query=query, key=key, value=value)
     checks.same_dtype(query=query, key=key, value=value)
     lead = _leading_shape(query, key, value, enable_gqa)
+    checks.position("the length of query", query.shape[-2])
+    checks.position("the length of key", key.shape[-2])
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        alone = window is None and isinstance(query_offset, int) and query_offset == 0
+        attn_mask, diagonal = _read_causal_bias(attn_mask, query, key, alone and not is_causal)
+        if attn_mask is None:
+            is_causal, query_offset = True, diagonal
     if attn_mask is not None:
         checks.tensor("attn_mask", attn_mask, (torch.bool, *checks.FLOATS), query)
         checks.broadcasts_to("attn_mask", attn_mask, (*lead, query.shape[-2], key.shape[-2]))
-    _check_numbers(dropout_p, scale, softcap)
+    (dropout_p, scale, softcap), varying = zip(*_numbers(dropout_p, scale, softcap, query))
     offsets = query_offset if isinstance(query_offset, Tensor) else None
     if offsets is None:
-        checks.position("query_offset", query_offset)
+        query_offset = checks.position("query_offset", query_offset)
     else:
         checks.tensor("query_offset", offsets, (torch.int32, torch.int64), query)
         checks.broadcasts_to("query_offset", offsets, lead[:1])
@@ -69,7 +77,7 @@ def attention(
     out, m, l = _attention(
         query, key, value, attn_mask, dropout_p, bool(is_causal), scale, bool(enable_gqa),
         query_offset if offsets is None else 0, offsets, _window_limits(window), softcap, sinks,
-        bool(return_state),
+        bool(return_state), *varying,
     )  # fmt: skip
     return (out, SoftmaxState(m, l)) if return_state else out
 
@@ -80,8 +88,6 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
             "query and key must have one head size, and key and value one length; got query "
             f"{list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"
         )
-    checks.position("the length of query", query.shape[-2])
-    checks.position("the length of key", key.shape[-2])
     shapes = [list(t.shape[:-2]) for t in (query, key, value)]
     if enable_gqa and shapes[0]:
         for name, shape in zip(("key", "value"), shapes[1:]):
@@ -97,25 +103,56 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
     return checks.common_shape(what, *shapes)
 
 
-def _check_numbers(dropout_p: float, scale: float | None, softcap: float | None) -> None:
-    checks.number("dropout_p", dropout_p)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+def _is_causal_bias(mask: Any) -> bool:
+    kind = type(mask)
+    return kind is not Tensor and checks.class_name(kind) == "torch.nn.attention.bias.CausalBias"
+
+
+def _read_causal_bias(
+    bias: Any, query: Tensor, key: Tensor, alone: bool
+) -> tuple[Tensor | None, int]:
+    """Its diagonal, and a mask unless `is_causal` can stand for it. Its storage holds nothing."""
+    rows, keys = query.shape[-2], key.shape[-2]
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        diagonal = 0  # SDPA then reads neither length
+    elif bias.seq_len_q in (1, rows) and bias.seq_len_kv == keys:
+        diagonal = keys - bias.seq_len_q
+    else:
+        raise ValueError(
+            f"attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {rows} and {keys}"
+        )
+    if alone:
+        return None, diagonal
+    return torch.ones(rows, keys, dtype=torch.bool, device=query.device).tril(diagonal), diagonal
+
+
+def _numbers(
+    dropout_p: Any, scale: Any, softcap: Any, query: Tensor
+) -> tuple[tuple[Any, Tensor | None], ...]:
+    dropout_p = checks.number("dropout_p", dropout_p)
+    for holds in (dropout_p >= 0, dropout_p <= 1):
+        checks.require(holds, "dropout_p must be between 0 and 1", dropout_p)
+    if not isinstance(dropout_p, Tensor) and dropout_p == 0:
+        dropout_p = 0.0  # worth a graph of its own, which draws no random numbers
     if scale is not None:
-        checks.number("scale", scale)
+        scale = checks.number("scale", scale)
     if softcap is not None:
-        checks.number("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap must be positive, got {softcap}")
+        softcap = checks.number("softcap", softcap)
+        checks.require(softcap > 0, "softcap must be positive", softcap)
+    return (
+        checks.constant_or_tensor(dropout_p, 0.0, query),
+        checks.constant_or_tensor(scale, None, query),
+        checks.constant_or_tensor(softcap, None, query),
+    )
 
 
 def _window_limits(window: Any) -> list[int]:
     if window is None:
         return []
     checks.pair("window", window)
-    limits = [_NO_LIMIT if side is None else side for side in window]
+    limits = [_NO_LIMIT if side is None else checks.position("window", side) for side in window]
     for side in limits:
-        checks.position("window", side)
         if side < 0:
             raise ValueError(
                 f"window's sides must be at least 0, or None for no limit; got {window}"
@@ -126,21 +163,25 @@ def _window_limits(window: Any) -> list[int]:
 @functools.lru_cache(1024)
 def _program(
     dtype: torch.dtype,
-    scale: float,
-    softcap: float | None,
+    dropout_p: float | torch.dtype,
+    scale: float | torch.dtype,
+    softcap: float | torch.dtype | None,
     is_causal: bool,
     windowed: bool,
     mask: variants.Layout | None,
     offsets: variants.Layout | None,
-    dropout_p: float,
 ) -> Program:
-    """Captures are the mask, offsets and seed that are present; sizes are offset, left, right."""
+    """Captures are the numbers, mask, offsets and seed that are tensors, in that order.
+
+    Sizes are offset, left, right.
+    """
+    slots = itertools.count()
+    probability, factor = variants.number(dropout_p, slots), variants.number(scale, slots)
     score = (
-        E.score(dtype) * scale
+        E.score(dtype) * factor
         if softcap is None
-        else variants.softcapped(E.score(dtype), scale, softcap)
+        else variants.softcapped(E.score(dtype), factor, variants.number(softcap, slots))
     )
-    slots = iter(range(3))
     if mask:
         score = variants.with_mask(score, variants.captured(next(slots), mask))
     position = E.Q + (
@@ -151,7 +192,7 @@ def _program(
     if windowed:
         score = variants.hide(score, (position - E.size(1) <= E.K) & (position + E.size(2) >= E.K))
     return Program(
-        score, variants.dropout(dropout_p, next(slots), score.dtype) if dropout_p else None
+        score, variants.dropout(probability, next(slots), score.dtype) if dropout_p else None
     )
 
 
@@ -181,6 +222,9 @@ def _decompose(
     softcap: float | None,
     sinks: Tensor | None,
     exact_state: bool,
+    dropout_tensor: Tensor | None = None,
+    scale_tensor: Tensor | None = None,
+    softcap_tensor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     lead = _leading_shape(query, key, value, enable_gqa)
     query = checks.as_4d(checks.autocast(query), lead, expand=True)
@@ -201,9 +245,12 @@ def _decompose(
         offsets = checks.as_4d(offsets.reshape(-1, *[1] * (max(len(lead), 1) + 1)), lead)
     scale = max(int(query.shape[3]), 1) ** -0.5 if scale is None else scale
     layouts = (None if t is None else variants.layout_of(t) for t in (mask, offsets))
-    program = _program(query.dtype, scale, softcap, is_causal, bool(window), *layouts, dropout_p)
-    seed = variants.draw_seed(query.device) if dropout_p else None
-    captures = [t for t in (mask, offsets, seed) if t is not None]
+    varying = dropout_tensor, scale_tensor, softcap_tensor
+    numbers = [c if t is None else t.dtype for c, t in zip((dropout_p, scale, softcap), varying)]
+    program = _program(query.dtype, *numbers, is_causal, bool(window), *layouts)
+    seed = variants.draw_seed(query.device) if program.weight is not None else None
+    captures = [checks.as_4d(t, ()) for t in varying if t is not None]
+    captures += [t for t in (mask, offsets, seed) if t is not None]
     if sinks is not None:
         sinks = sinks[:, None].expand(query.shape[:3])
     # Like SDPA, follow the query's layout: the caller will undo its transpose.
@@ -215,19 +262,32 @@ def _decompose(
     return checks.with_lead(out, lead), checks.with_lead(m, lead), checks.with_lead(l, lead)
 
 
+# Each of the last three tensors, if given, stands in for its float.
 _attention = define_composite(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout_p,"
     " bool is_causal, float? scale, bool enable_gqa, SymInt offset, Tensor? offsets,"
-    " SymInt[] window, float? softcap, Tensor? sinks, bool exact_state)"
+    " SymInt[] window, float? softcap, Tensor? sinks, bool exact_state,"
+    " Tensor? dropout_tensor=None, Tensor? scale_tensor=None, Tensor? softcap_tensor=None)"
     " -> (Tensor, Tensor, Tensor)",
     _decompose,
 )
 
 
 def merge_attention(
-    outputs: Sequence[Tensor], states: Sequence[SoftmaxState]
+    outputs: Sequence[Tensor] | Tensor, states: Sequence[SoftmaxState] | SoftmaxState
 ) -> tuple[Tensor, SoftmaxState]:
-    """The output and state over all keys, from those of each shard of the keys."""
+    """The output and state over all keys, from those of each shard of the keys.
+
+    The shards come in a sequence, or stacked along a first axis.
+    """
+    if isinstance(outputs, Tensor):
+        checks.tensors(2, outputs=outputs)
+        outputs = outputs.unbind()
+    if isinstance(states, SoftmaxState):
+        checks.tensors(1, **{"states.m": states.m, "states.l": states.l})
+        if states.m.shape != states.l.shape:
+            raise ValueError(f"states.m is {list(states.m.shape)}, but l {list(states.l.shape)}")
+        states = [SoftmaxState(m, l) for m, l in zip(states.m.unbind(), states.l.unbind())]
     if not outputs or len(outputs) != len(states):
         raise ValueError(
             f"outputs and states need an entry for each shard, got {len(outputs)} and {len(states)}"

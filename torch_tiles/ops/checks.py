@@ -6,12 +6,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torch_tiles.score.expr import MAX_INDEX
+from torch_tiles.score.expr import MAX_INDEX, wide
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_PLAIN = (Tensor, torch.nn.Parameter)
+# By name, since importing these is slow. Each passes any op on to the tensors that it stands for.
+_UNDERSTOOD = (
+    "torch._subclasses.fake_tensor.FakeTensor",
+    "torch._subclasses.functional_tensor.FunctionalTensor",
+    "torch.distributed.tensor.DTensor",
+    "torch.distributed._functional_collectives.AsyncCollectiveTensor",
+)
+_NUMPY = (np.generic, np.ndarray)
 
 
 def tensors(least_rank: int, **named: Any) -> None:
@@ -27,6 +37,8 @@ def tensors(least_rank: int, **named: Any) -> None:
 def tensor(name: str, t: Any, dtypes: Sequence[torch.dtype], beside: Tensor) -> None:
     if not isinstance(t, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(t).__name__}")
+    if type(t) not in _PLAIN:
+        _subclass(name, type(t))
     if t.layout != torch.strided or t.is_nested:
         raise TypeError(
             f"{name} must be a dense tensor, got a {'nested' if t.is_nested else t.layout} one"
@@ -35,6 +47,22 @@ def tensor(name: str, t: Any, dtypes: Sequence[torch.dtype], beside: Tensor) -> 
         raise TypeError(f"{name} must have one of the dtypes {list(dtypes)}, got {t.dtype}")
     if t.device != beside.device:
         raise ValueError(f"{name} is on {t.device}, but the other inputs are on {beside.device}")
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def _subclass(name: str, kind: Any) -> None:
+    """A kernel reads the storage, which need not hold what a subclass stands for."""
+    if class_name(kind) in _UNDERSTOOD:
+        return
+    hooks = ("__torch_function__", "__torch_dispatch__")
+    if issubclass(kind, torch.nn.Parameter) and all(
+        getattr(kind, hook) is getattr(torch.nn.Parameter, hook) for hook in hooks
+    ):
+        return
+    raise TypeError(f"{name} is a {class_name(kind)}, a tensor subclass that is not supported")
 
 
 def same_dtype(**named: Tensor) -> None:
@@ -49,20 +77,70 @@ def out_dtype(dtype: Any) -> None:
         raise TypeError(f"out_dtype must be one of {list(FLOATS)}, got {dtype}")
 
 
-def number(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(
-        value, int | float | torch.SymInt | torch.SymFloat
-    ):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not torch.compiler.is_compiling() and not math.isfinite(value):
+def number(name: str, value: Any) -> Any:
+    """A Python number, a symbolic one, or a 0-d tensor, from any scalar that PyTorch takes."""
+    compiling = torch.compiler.is_compiling()
+    if isinstance(value, _NUMPY) and value.ndim == 0:
+        # Dynamo traces a NumPy scalar as a tensor.
+        value = torch.as_tensor(value) if torch.compiler.is_dynamo_compiling() else value.item()
+    if isinstance(value, Tensor) and value.dim() == 0 and not value.is_complex():
+        tensor(name, value, (value.dtype,), value)
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} gets no gradient, so it must not require one")
+        return value
+    if not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+        raise TypeError(f"{name} must be a number or a 0-d tensor, got {value!r}")
+    if not compiling and isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
+    return float(value) if isinstance(value, bool) else value
 
 
-def position(name: str, value: Any) -> None:
+def require(holds: Any, rule: str, value: Any) -> None:
+    """For a condition on a `number`. A tensor's is checked without waiting for its device."""
+    if not isinstance(holds, Tensor):
+        if not holds:
+            raise ValueError(f"{rule}, got {value}")
+    elif type(holds) is Tensor and holds.is_cpu and not torch.compiler.is_compiling():
+        require(bool(holds), rule, value)
+    else:
+        torch._assert_async(holds, rule)
+
+
+def constant_or_tensor(value: Any, unused: Any, beside: Tensor) -> tuple[Any, Tensor | None]:
+    """A `number` as (itself, None) if a kernel can hold it as a constant, else (unused, tensor).
+
+    A symbolic number goes in a tensor, since as a constant it would take a graph for each value.
+    """
+    if not isinstance(value, Tensor) and (value is None or _is_static(value)):
+        return value, None
+    if isinstance(value, Tensor):
+        value = value.detach().to(wide(beside.dtype))
+        value = value if value.is_cpu else value.to(beside.device)
+    # A product takes a scalar on the CPU without a copy to the device.
+    return unused, beside.detach().new_ones((), dtype=wide(beside.dtype)) * value
+
+
+def _is_static(value: Any) -> bool:
+    if not torch.compiler.is_dynamo_compiling():  # where a symbol looks like a Python number
+        return isinstance(value, int | float)
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(value)
+
+
+def position(name: str, value: Any) -> Any:
+    """A Python integer or a symbolic one, small enough for the kernels' index arithmetic."""
+    if isinstance(value, _NUMPY) and value.ndim == 0:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not -MAX_INDEX < value < MAX_INDEX:
+    if torch.compiler.is_exporting() and not _is_static(value):
+        # A guard would narrow the range of lengths that the user declared.
+        fits = torch.scalar_tensor(value, dtype=torch.int64, device="cpu").abs() < MAX_INDEX
+        torch._assert_async(fits, f"{name} is limited to 2^28 in size")
+    elif not -MAX_INDEX < value < MAX_INDEX:
         raise ValueError(f"{name} is limited to 2^28 in size, got {value}")
+    return value
 
 
 def pair(name: str, value: Any) -> None:
@@ -120,4 +198,25 @@ def as_4d(t: Tensor, lead: Sequence[int], expand: bool = False) -> Tensor:
 
 def with_lead(t: Tensor, lead: Sequence[int]) -> Tensor:
     """The inverse of `as_4d`."""
-    return t if len(lead) == 2 else t.view(*lead, *t.shape[2:])
+    return t if len(lead) == 2 else reshaped(t, (*lead, *t.shape[2:]))
+
+
+def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new result in another shape. It is no view, for autograd limits writes to those."""
+    if result.requires_grad and not torch._C._are_functorch_transforms_active():
+        return _Reshape.apply(result, shape)
+    return torch.ops.aten._unsafe_view.default(result, shape)
+
+
+class _Reshape(torch.autograd.Function):
+    """Unlike `_unsafe_view`, this lets a backward that saved the result notice a write to it."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, shape: Sequence[int]) -> Tensor:
+        ctx.shape = result.shape
+        ctx.set_materialize_grads(False)
+        return result.view(shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if upstream is None else upstream.reshape(ctx.shape), None

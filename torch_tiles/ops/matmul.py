@@ -48,7 +48,7 @@ def split_k_relay(
     """
     _check({"a": a, "b": b}, bias, out_dtype)
     if splits is not None:
-        checks.position("splits", splits)
+        splits = checks.position("splits", splits)
         if splits < 1:
             raise ValueError(f"splits must be at least 1, got {splits}")
     if spread not in SPREADS:
@@ -57,18 +57,23 @@ def split_k_relay(
 
 
 def _check(operands: dict[str, Tensor], bias: Tensor | None, out_dtype: Any) -> None:
-    checks.tensors(2, **operands)
+    checks.tensors(1, **operands)
     checks.same_dtype(**operands)
     checks.out_dtype(out_dtype)
     (left, x), (right, w) = operands.items()
-    if x.shape[-1] != w.shape[-2]:
+    if x.shape[-1] != w.shape[-2:][0]:
         raise ValueError(f"{left} {list(x.shape)} and {right} {list(w.shape)} must agree in K")
     lead = checks.common_shape(
         f"the leading axes of {left} and {right}", x.shape[:-2], w.shape[:-2]
     )
     if bias is not None:
         checks.tensor("bias", bias, checks.FLOATS, x)
-        checks.broadcasts_to("bias", bias, (*lead, x.shape[-2], w.shape[-1]))
+        checks.broadcasts_to("bias", bias, _result_shape(lead, x, w))
+
+
+def _result_shape(lead: list[int], x: Tensor, w: Tensor) -> list[int]:
+    """As in `torch.matmul`, a vector brings no axis of its own."""
+    return [*lead, *x.shape[-2:-1], *w.shape[1:][-1:]]
 
 
 def _decompose(
@@ -76,14 +81,18 @@ def _decompose(
 ) -> Tensor:
     x, w = checks.autocast(x), checks.autocast(w)
     lead = checks.common_shape("the operands", x.shape[:-2], w.shape[:-2])
-    shape = (*lead, x.shape[-2], w.shape[-1])
+    shape = _result_shape(lead, x, w)
+    if w.dim() == 1:
+        w, bias = w[:, None], None if bias is None else bias[..., None]
+    if x.dim() == 1:
+        x, bias = x[None], bias if bias is None or bias.dim() < 2 else bias.unsqueeze(-2)
     if lead and all(n == 1 for n in w.shape[:-2]) and (bias is None or bias.dim() < 2):
         x, w, lead = x.flatten(0, -2), w.view(w.shape[-2:]), []  # one pass over the weights
     x, w = checks.as_4d(x, lead, expand=True), checks.as_4d(w, lead, expand=True)
     if bias is not None:
         bias = checks.as_4d(bias, lead).expand(*x.shape[:3], w.shape[3])
     splits = splits and min(splits, MOST_SPLITS)
-    return relayed_matmul(x, w, bias, splits, interleaved, dtype or x.dtype).view(shape)
+    return checks.reshaped(relayed_matmul(x, w, bias, splits, interleaved, dtype or x.dtype), shape)
 
 
 _matmul = define_composite(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,14 +37,15 @@ class SoftmaxState(NamedTuple):
 def softmax(
     scores: Tensor,
     *,
-    scale: float = 1.0,
+    scale: float | Tensor = 1.0,
     mask: Tensor | None = None,
     causal: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The softmax of `scores * scale` along whole rows. A fully masked row is zero."""
-    _check(scores, scale, mask, out_dtype)
-    return _softmax(scores, scale, mask, bool(causal), out_dtype)
+    _check(scores, mask, out_dtype)
+    scale, varying = checks.constant_or_tensor(checks.number("scale", scale), 1.0, scores)
+    return _softmax(scores, scale, mask, bool(causal), out_dtype, varying)
 
 
 @replayed
@@ -51,7 +53,7 @@ def softmax_tile(
     scores: Tensor,
     state: SoftmaxState | None = None,
     *,
-    scale: float = 1.0,
+    scale: float | Tensor = 1.0,
     mask: Tensor | None = None,
     causal: bool = False,
     origin: tuple[int, int] = (0, 0),
@@ -63,18 +65,15 @@ def softmax_tile(
     Returns `exp(scores * scale - m_new)`, the new state, and `alpha = exp(m_old - m_new)`, which
     rescales the caller's accumulator.
     """
-    _check(scores, scale, mask, out_dtype)
+    _check(scores, mask, out_dtype)
+    scale, varying = checks.constant_or_tensor(checks.number("scale", scale), 1.0, scores)
     if state is not None:
         check_state("state", state, scores)
-    for name, pair in {"origin": origin, "bounds": (0, 0) if bounds is None else bounds}.items():
-        checks.pair(name, pair)
-        for n in pair:
-            checks.position(name, n)
-            if n < 0:
-                raise ValueError(f"{name} must not be negative, got {pair}")
     m, l = (None, None) if state is None else state
-    place = [*origin, *(bounds or ())]
-    probs, m, l, alpha = _softmax_tile(scores, m, l, scale, mask, bool(causal), place, out_dtype)
+    place = _corner("origin", origin) + ([] if bounds is None else _corner("bounds", bounds))
+    probs, m, l, alpha = _softmax_tile(
+        scores, m, l, scale, mask, bool(causal), place, out_dtype, varying
+    )
     return probs, SoftmaxState(m, l), alpha
 
 
@@ -86,12 +85,17 @@ def softmax_finish(acc: Tensor, state: SoftmaxState) -> Tensor:
     return _softmax_finish(acc, state[1])
 
 
-def _check(
-    scores: Tensor, scale: float, mask: Tensor | None, out_dtype: torch.dtype | None
-) -> None:
+def _corner(name: str, pair: Any) -> list[int]:
+    checks.pair(name, pair)
+    corner = [checks.position(name, n) for n in pair]
+    if corner[0] < 0 or corner[1] < 0:
+        raise ValueError(f"{name} must not be negative, got {pair}")
+    return corner
+
+
+def _check(scores: Tensor, mask: Tensor | None, out_dtype: torch.dtype | None) -> None:
     checks.tensors(1, scores=scores)
     checks.position("the length of a row of scores", scores.shape[-1])
-    checks.number("scale", scale)
     checks.out_dtype(out_dtype)
     if mask is not None:
         checks.tensor("mask", mask, (torch.bool, *checks.FLOATS), scores)
@@ -111,12 +115,18 @@ def check_state(name: str, state: Any, rows: Tensor, dtypes: Sequence[torch.dtyp
 
 @functools.lru_cache(1024)
 def _program(
-    dtype: torch.dtype, scale: float, mask: variants.Layout | None, causal: bool, bounded: bool
+    dtype: torch.dtype,
+    scale: float | torch.dtype,
+    mask: variants.Layout | None,
+    causal: bool,
+    bounded: bool,
 ) -> str:
-    """Sizes are the origin and the bounds."""
-    score, row, column = E.score(dtype) * scale, E.Q + E.size(0), E.K + E.size(1)
+    """Captures are the scale and mask that are tensors. Sizes are the origin and the bounds."""
+    slots = itertools.count()
+    score = E.score(dtype) * variants.number(scale, slots)
+    row, column = E.Q + E.size(0), E.K + E.size(1)
     if mask:
-        score = variants.with_mask(score, variants.captured(0, mask))
+        score = variants.with_mask(score, variants.captured(next(slots), mask))
     if causal:
         score = variants.hide(score, row >= column)
     if bounded:
@@ -125,48 +135,67 @@ def _program(
 
 
 def _scored(
-    scores: Tensor, scale: float, mask: Tensor | None, causal: bool, place: Sequence[int]
+    scores: Tensor, scale: float | Tensor, mask: Tensor | None, causal: bool, place: Sequence[int]
 ) -> tuple[Any, ...]:
     lead = scores.shape[:-2]
-    captures = [] if mask is None else [checks.as_4d(mask, lead)]
-    layout = variants.layout_of(captures[0]) if captures else None
-    program = _program(scores.dtype, scale, layout, causal, len(place) > 2)
+    captures = [checks.as_4d(t, lead) for t in (scale, mask) if isinstance(t, Tensor)]
+    layout = None if mask is None else variants.layout_of(captures[-1])
+    factor = scale.dtype if isinstance(scale, Tensor) else scale
+    program = _program(scores.dtype, factor, layout, causal, len(place) > 2)
     return checks.as_4d(scores, lead), program, captures, list(place)
 
 
 def _decompose_softmax(
-    scores: Tensor, scale: float, mask: Tensor | None, causal: bool, dtype: Any
+    scores: Tensor,
+    scale: float,
+    mask: Tensor | None,
+    causal: bool,
+    dtype: Any,
+    scale_tensor: Tensor | None = None,
 ) -> Tensor:
     # As for `torch.softmax`, autocast on a GPU means float32.
     widened = scores.is_cuda and torch.is_autocast_enabled("cuda")
     dtype = dtype or (E.wide(scores.dtype) if widened else scores.dtype)
-    return scored_softmax(*_scored(scores, scale, mask, causal, (0, 0)), dtype).view(scores.shape)
+    args = _scored(scores, scale if scale_tensor is None else scale_tensor, mask, causal, (0, 0))
+    return checks.reshaped(scored_softmax(*args, dtype), scores.shape)
 
 
 def _decompose_tile(
-    scores: Tensor, m: Any, l: Any, scale: float, mask: Any, causal: bool, place: Any, dtype: Any
+    scores: Tensor,
+    m: Any,
+    l: Any,
+    scale: float,
+    mask: Any,
+    causal: bool,
+    place: Any,
+    dtype: Any,
+    scale_tensor: Tensor | None = None,
 ) -> Any:
-    args = _scored(scores, scale, mask, causal, place)
+    args = _scored(scores, scale if scale_tensor is None else scale_tensor, mask, causal, place)
     state = (None if t is None else t.reshape(args[0].shape[:3]) for t in (m, l))
     probs, *rows = scored_softmax_step(*args, *state, dtype or scores.dtype)
-    return probs.view(scores.shape), *(t.view(scores.shape[:-1]) for t in rows)
+    return checks.reshaped(probs, scores.shape), *(
+        checks.reshaped(t, scores.shape[:-1]) for t in rows
+    )
 
 
 def _decompose_finish(acc: Tensor, l: Tensor) -> Tensor:
     rows = math.prod(acc.shape[:-1])
-    return divide_rows(acc.reshape(rows, acc.shape[-1]), l.reshape(rows)).view(acc.shape)
+    out = divide_rows(acc.reshape(rows, acc.shape[-1]), l.reshape(rows))
+    return checks.reshaped(out, acc.shape)
 
 
 _softmax_finish = define_composite(
     "softmax_finish(Tensor acc, Tensor l) -> Tensor", _decompose_finish
 )
 _softmax = define_composite(
-    "softmax(Tensor scores, float scale, Tensor? mask, bool causal, ScalarType? out_dtype)"
-    " -> Tensor",
+    "softmax(Tensor scores, float scale, Tensor? mask, bool causal, ScalarType? out_dtype,"
+    " Tensor? scale_tensor=None) -> Tensor",
     _decompose_softmax,
 )
 _softmax_tile = define_composite(
     "softmax_tile(Tensor scores, Tensor? m, Tensor? l, float scale, Tensor? mask, bool causal,"
-    " SymInt[] place, ScalarType? out_dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    " SymInt[] place, ScalarType? out_dtype, Tensor? scale_tensor=None)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _decompose_tile,
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,13 @@ def captured(slot: int, layout: Layout) -> Expr:
     return E.load(slot, index, dtype, "table" if learned else "load")
 
 
+def number(value: float | torch.dtype, slots: Iterator[int]) -> Expr | float:
+    """A constant, or for a dtype, the one value of the next capture."""
+    if not isinstance(value, torch.dtype):
+        return value
+    return captured(next(slots), (value, (False,) * 4, False))
+
+
 def hide(score: Expr, visible: Expr) -> Expr:
     return E.where(visible, score, -torch.inf)
 
@@ -32,7 +41,9 @@ def with_mask(score: Expr, mask: Expr) -> Expr:
     return hide(score, mask) if mask.dtype == torch.bool else score + E.cast(mask, score.dtype)
 
 
-def softcapped(score: Expr, scale: float, cap: float) -> Expr:
+def softcapped(score: Expr, scale: Expr | float, cap: Expr | float) -> Expr:
+    if isinstance(scale, Expr) or isinstance(cap, Expr):
+        return E.apply("tanh", score * E.apply("div", scale, cap)) * cap
     return E.apply("tanh", score * (scale / cap)) * cap
 
 
@@ -45,15 +56,21 @@ def _scramble(x: Expr) -> Expr:
     return fold(fold(fold(x, 16) * 0x7FEB352D, 15) * 0x846CA68B, 16)
 
 
-def dropout(probability: float, seed_slot: int, dtype: torch.dtype) -> Expr:
+def dropout(probability: Expr | float, seed_slot: int, dtype: torch.dtype) -> Expr:
     """Dropout's weight: a hash of the position and two seeds, so the backward can replay it."""
-    if probability == 1:
+    if not isinstance(probability, Expr) and probability == 1:
         return E.const(0.0, dtype)
     row, column = (E.load(seed_slot, [E.const(i)], torch.int32) for i in range(2))
     for axis in (E.B, E.H, E.Q):
         row = _scramble(row + E.cast(axis, torch.int32))
     column = _scramble(_scramble(column) + E.cast(E.K, torch.int32))
-    kept = _scramble(row ^ column) >= int(probability * 2**32) - 2**31
+    bits = _scramble(row ^ column)
+    if isinstance(probability, Expr):
+        # 24 bits, which float32 holds exactly: nothing is dropped at 0, and nothing kept at 1.
+        uniform = E.cast(E.apply("shift", bits, 8) & (1 << 24) - 1, dtype) * 2.0**-24
+        gain = E.apply("div", 1.0, 1.0 - probability)
+        return E.where(uniform >= probability, gain, 0.0)
+    kept = bits >= int(probability * 2**32) - 2**31
     return E.where(kept, E.const(1 / (1 - probability), dtype), 0.0)
 
 
