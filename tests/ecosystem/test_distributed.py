@@ -22,6 +22,7 @@ def leaves(*shapes):
 
 
 def context_parallel(mesh):
+    gathered_gradients(mesh)
     for options in ({}, dict(is_causal=True), dict(is_causal=True, window=(30, 0), softcap=4.0)):
         whole, upstream = (
             leaves((2, 4, 200, 16), (2, 2, 200, 16), (2, 2, 200, 8)),
@@ -35,6 +36,14 @@ def context_parallel(mesh):
             [gather_sequence(x, mesh) for x in found],
             [wanted, *torch.autograd.grad(wanted, whole, upstream)],
         )
+
+
+def gathered_gradients(mesh):
+    (whole,), weights = leaves((2, 8, 3)), torch.randn(2, 2, 8, 3)
+    part = shard_sequence(whole, mesh)
+    for ours, mean in ((weights[0], weights[0]), (weights[mesh.get_local_rank()], weights.mean(0))):
+        (found,) = torch.autograd.grad((gather_sequence(part, mesh).sin() * ours).sum(), part)
+        close(found, shard_sequence(whole.cos() * mean, mesh))
 
 
 def sharded_ops(mesh):
@@ -58,6 +67,7 @@ def sharded_ops(mesh):
         check(attend, [*operands, torch.rand(2, 1, 1, 70) < 0.7], [axis] * 3 + [whole], axis)
         check(attend, [*operands, *leaves((4, 70, 70))], [axis] * 3 + [whole], axis)
         check(partial(torch_tiles.softmax, causal=True), operands[:1], [axis], axis)
+        check(partial(attend, scale=torch.tensor(0.2)), operands, [axis] * 3, axis)
     operands = leaves((4, 60), (60, 10), (10,))
     check(torch_tiles.plane_vec_matmul, operands, [whole, Shard(1), Shard(0)], Shard(1))
     check(torch_tiles.split_k_relay, operands, [Shard(1), Shard(0), whole], Partial())

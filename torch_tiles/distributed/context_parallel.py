@@ -36,11 +36,32 @@ def shard_sequence(x: Tensor, mesh: DeviceMesh, dim: int = -2) -> Tensor:
 
 
 def gather_sequence(x: Tensor, mesh: DeviceMesh, dim: int = -2) -> Tensor:
-    """The whole sequence, on every rank, from each rank's part. It carries no gradient."""
-    parts = [x.new_empty(x.shape) for _ in range(mesh.size())]
-    dist.all_gather(parts, x.detach().contiguous(), mesh.get_group())
-    early, late = zip(*(part.chunk(2, dim) for part in parts))
-    return torch.cat([*early, *reversed(late)], dim)
+    """The whole sequence, on every rank, from each rank's part.
+
+    Its gradient is that of the mean of the ranks' losses, so every rank must run the backward.
+    """
+    if x.shape[dim] % 2:
+        raise ValueError(
+            f"x must be a part from shard_sequence, of even length; got {x.shape[dim]}"
+        )
+    return _Gather.apply(x, mesh, dim)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+        ctx.mesh, ctx.dim = mesh, dim
+        parts = [x.new_empty(x.shape) for _ in range(mesh.size())]
+        dist.all_gather(parts, x.contiguous(), mesh.get_group())
+        early, late = zip(*(part.chunk(2, dim) for part in parts))
+        return torch.cat([*early, *reversed(late)], dim)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        share = (upstream / ctx.mesh.size()).contiguous()
+        dist.all_reduce(share, group=ctx.mesh.get_group())
+        return shard_sequence(share, ctx.mesh, ctx.dim), None, None
 
 
 def context_parallel_attention(
