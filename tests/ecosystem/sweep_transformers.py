@@ -69,7 +69,9 @@ def assert_like_eager(found, wanted):
     assert len(found) == len(wanted), f"{len(found)} results, not {len(wanted)}"
     for ours, eager in zip(found, wanted):
         size = eager.double().nan_to_num(0, 0, 0).abs().max().item() if eager.numel() else 0
-        torch.testing.assert_close(ours, eager, rtol=0, atol=2e-4 * size, equal_nan=True)
+        assert ours.shape == eager.shape
+        defined = ~eager.isnan()  # eager makes NaN of a row that is all -inf
+        torch.testing.assert_close(ours[defined], eager[defined], rtol=0, atol=2e-4 * size)
 
 
 def is_refusal(error):

@@ -120,7 +120,7 @@ def test_export_with_an_unbounded_length():
 
 @pytest.mark.once
 @torch.no_grad()
-def test_weights_of_a_layer_that_keeps_the_flag(monkeypatch):
+def test_weights_of_a_layer_that_keeps_the_flag():
     eager, ours = llamas()
     layer = ours.model.layers[0].self_attn
     args = torch.randn(1, 6, 32, device=DEVICE), [torch.ones(1, 6, 8, device=DEVICE)] * 2
@@ -130,6 +130,26 @@ def test_weights_of_a_layer_that_keeps_the_flag(monkeypatch):
 
     assert forward(False) is None
     assert_close(forward(True), eager.model.layers[0].self_attn(*args, None)[1])
+
+
+@pytest.mark.once
+def test_a_boolean_mask_that_eager_would_add_is_refused():
+    visible = torch.ones(2, 1, 24, 24, dtype=torch.bool, device=DEVICE).tril()
+    with refused("pass an additive one"):
+        llamas()[1](batch()["input_ids"], visible)
+
+
+@pytest.mark.once
+@torch.no_grad()
+def test_a_models_own_inputs_may_reach_its_attention():
+    class Captioner(transformers.LlamaModel):
+        def forward(self, image_sizes, **inputs):
+            return super().forward(image_sizes=image_sizes, **inputs)
+
+    (eager, ours), inputs = llamas(), batch()
+    captioner = Captioner(ours.config).to(DEVICE).eval()
+    captioner.load_state_dict(eager.model.state_dict())
+    assert_same(captioner([(4, 4)], **inputs)[0], eager.model(**inputs)[0])
 
 
 @pytest.mark.once

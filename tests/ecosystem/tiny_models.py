@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-LENGTH, VOCABULARY, MOST_PARAMETERS = 20, 128, 60_000_000
+LENGTH, VOCABULARY, MOST_PARAMETERS = 16, 128, 60_000_000
 CLASSES = {
     **modeling_auto.MODEL_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -21,7 +21,7 @@ SIZES = {
     r"(.*_)?(heads|n_head)": 4,
     r"rotary_dim": 8,
     r"(qk|index)_head_dim": 32,
-    r"index_kpool": 2,
+    r"index_kpool|num_frames": 2,
     r"(.*_)?head_(dim|size)|d_kv|d_head|kv_channels|.*_rank": 16,
     r".*(intermediate|ffn|_ff|inner|mlp_dim).*": 48,
     r"(.*_)?(hidden_(size|dim)|d_model|n_embd|embed_dim|embedding_(size|dim))|d?_?(dim|embed)": 64,
@@ -56,6 +56,8 @@ def _shrunk(config, layers=2, same_heads=False, same_widths=False):
             fields[name] = min(value, layers)
         elif size is not None and (positive or (value is None and re.fullmatch(UNSET, name))):
             fields[name] = 4 if same_heads and size == 2 and "head" in name else size
+        elif name == "attn_layer_indices":
+            fields[name] = [1]
         elif positive and name == "image_size" and value > 512:
             fields[name] = 224
         elif positive and re.search("token_(id|index)$", name) and value >= VOCABULARY:
@@ -121,13 +123,19 @@ def inputs_for(model, images, padding=None):
         patch = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
         grid = torch.tensor([[1, 4, 4], [1, 2, 4]])
         return {next(iter(accepted)): torch.randn(24, patch), "grid_thw": grid}
-    if "pixel_values" in accepted and images:
-        size = getattr(getattr(config, "vision_config", config), "image_size", 224)
+    pixels = next(
+        (name for name in ("pixel_values", "pixel_values_videos") if name in accepted), None
+    )
+    if pixels and images:
+        vision = getattr(config, "vision_config", config)
+        size = getattr(vision, "image_size", 224)
         size = size if isinstance(size, list | tuple) else (size, size)
-        inputs["pixel_values"] = torch.randn(2, getattr(config, "num_channels", 3), *size)
+        is_video = pixels != "pixel_values" or hasattr(vision, "num_frames")
+        frames = [getattr(vision, "num_frames", 2)] * is_video
+        inputs[pixels] = torch.randn(2, *frames, getattr(config, "num_channels", 3), *size)
     if "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = torch.randint(4, 90, (2, 9))
-    if "attention_mask" in accepted and set(inputs) != {"pixel_values"}:
+    if "attention_mask" in accepted and set(inputs) != {pixels}:
         mask = inputs["attention_mask"] = torch.ones(2, length, dtype=torch.long)
         if padding:
             mask[0, slice(length // 3) if padding == "left" else slice(-length // 3, None)] = 0

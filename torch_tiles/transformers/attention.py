@@ -21,10 +21,12 @@ _WITHOUT_EFFECT = {
     "cu_seq_lens_k", "max_length_q", "max_length_k",
     # Our kernels always are.
     "deterministic",
-    # Arguments of the whole model, which it hands to every layer.
+    # Arguments that any model takes without declaring them, and hands to every layer.
     "use_cache", "return_dict", "labels", "shift_labels", "num_items_in_batch", "logits_to_keep",
     "token_type_ids", "output_attentions", "output_hidden_states", "output_router_logits",
 }  # fmt: skip
+# Models hand down their declared inputs too. The probe shows that eager ignores these.
+model_inputs: set[str] = set()
 
 
 def attend(
@@ -41,7 +43,8 @@ def attend(
     """Returns what `eager`, the model's own function, would: [batch, rows, heads, size]."""
     given = {name: x for name, x in keywords.items() if x is not None and x is not False}
     for name in given:
-        if name not in _APPLIED and name not in _WITHOUT_EFFECT:
+        known = name in _APPLIED or name in _WITHOUT_EFFECT
+        if not known and (eager is None or name not in model_inputs):
             raise refusal(f"the argument `{name}` that {type(module).__name__} passes")
     if query.dim() != 4:
         raise refusal(f"the {query.dim()}-d queries of {type(module).__name__}")
@@ -54,7 +57,7 @@ def attend(
         return eager(module, query, key, value, mask, dropout=dropout, **keywords)
 
     if eager is not None:
-        _check_formula(eager, module, query.shape[1] != key.shape[1], mask is not None, given)
+        _check_formula(eager, module, query.shape[1] != key.shape[1], mask, given)
     elif mask is None and keywords.get("is_causal") is None and getattr(module, "is_causal", False):
         raise refusal(f"{type(module).__name__}, which is marked causal but passes no mask")
     causal = eager is None and mask is None and "is_causal" in given and query.shape[2] > 1
@@ -82,11 +85,16 @@ def _dense(mask: CausalMask) -> Tensor:
 
 
 def _check_formula(
-    eager: Callable[..., Any], module: Any, grouped: bool, masked: bool, given: dict[str, Any]
+    eager: Callable[..., Any],
+    module: Any,
+    grouped: bool,
+    mask: Tensor | None,
+    given: dict[str, Any],
 ) -> None:
     facts = {
         "grouped heads": grouped,
-        "attention_mask": masked,
+        "attention_mask": mask is not None,
+        "boolean mask": mask is not None and mask.dtype == torch.bool,
         "layer has sinks": getattr(module, "sinks", None) is not None,
     }
     if how := difference(eager, *[fact for fact, holds in facts.items() if holds], *given):

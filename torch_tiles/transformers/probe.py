@@ -41,6 +41,8 @@ def _cached_difference(eager: Callable[..., Any], given: tuple[str, ...]) -> str
             agrees = pool.submit(_agrees, eager, given).result()
         except Exception as error:
             return str(error)
+    if not agrees and "boolean mask" in given:
+        return "it hides no key under a boolean mask, so pass an additive one"
     return "" if agrees else "it is not a softmax of the scaled and masked scores"
 
 
@@ -53,7 +55,10 @@ def _agrees(eager: Callable[..., Any], given: tuple[str, ...]) -> bool:
     groups = 2 if "grouped heads" in given else 1
     query = draw(2, _HEADS, _ROWS, _SIZE) * 4  # large enough to meet a clamp or a cap
     key, value = draw(2, 2, _HEADS // groups, _KEYS, _SIZE) * 4
-    mask = draw(2, 1, _ROWS, _KEYS) if "attention_mask" in given else None
+    mask = addend = draw(2, 1, _ROWS, _KEYS) if "attention_mask" in given else None
+    if mask is not None and "boolean mask" in given:
+        mask = mask >= mask.median(-1, keepdim=True).values
+        addend = mask.float().log()
     head_sinks = draw(_HEADS) * 16
     values: dict[str, Any] = dict(
         scaling=0.3, softcap=6.0, is_causal=True, s_aux=head_sinks,
@@ -75,7 +80,7 @@ def _agrees(eager: Callable[..., Any], given: tuple[str, ...]) -> bool:
     scores = query @ key.mT * (keywords["scaling"] or 1 / math.sqrt(_SIZE))
     if "softcap" in given:
         scores = (scores / values["softcap"]).tanh() * values["softcap"]
-    columns = [scores + keywords.get("position_bias", 0) + (0 if mask is None else mask)]
+    columns = [scores + keywords.get("position_bias", 0) + (0 if addend is None else addend)]
     if "s_aux" in given:
         columns.append(head_sinks.view(-1, 1, 1).expand(2, -1, _ROWS, 1))
     if "sinks" in given:

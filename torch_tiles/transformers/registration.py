@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from torch_tiles.transformers.attention import attend
+from torch_tiles.transformers.attention import attend, model_inputs
 from torch_tiles.transformers.masks import make_mask
 from torch_tiles.transformers.refusal import refusal
 
@@ -45,6 +46,7 @@ def _wrap_methods() -> None:
 
 def _admit(model: type[PreTrainedModel]) -> None:
     """Runs before the model builds its layers."""
+    model_inputs.update(inspect.signature(model.forward).parameters)
     sources = [
         vars(sys.modules[kind.__module__])
         for kind in model.__mro__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ def _a_caller_holds_flag() -> bool:
     """Models that collect the weights by hand keep the flag in their `forward`."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        code = frame.f_code
-        if code.co_name == "forward" and _FLAG in code.co_varnames and frame.f_locals.get(_FLAG):
-            return True
+        if frame.f_code.co_name == "forward":
+            names = frame.f_locals
+            for holder in (names, names.get("kwargs")):
+                if isinstance(holder, Mapping) and holder.get(_FLAG) is True:
+                    return True
     return False
