@@ -92,7 +92,8 @@ def _decompose(
     if bias is not None:
         bias = checks.as_4d(bias, lead).expand(*x.shape[:3], w.shape[3])
     splits = splits and min(splits, MOST_SPLITS)
-    return checks.reshaped(relayed_matmul(x, w, bias, splits, interleaved, dtype or x.dtype), shape)
+    out = relayed_matmul(x, w, bias, splits, interleaved, dtype or x.dtype)
+    return torch.ops.aten._unsafe_view.default(out, shape)  # no view, as `torch.matmul` does it
 
 
 _matmul = define_composite(
