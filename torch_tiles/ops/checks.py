@@ -202,7 +202,7 @@ def with_lead(t: Tensor, lead: Sequence[int]) -> Tensor:
 
 
 def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
-    """A new result, in the rank of the input. It is no view, for autograd limits writes to those."""
+    """A new result in the rank of the input. It is no view, as autograd limits writes to those."""
     if result.dim() == len(shape):
         return result
     if result.requires_grad and not torch._C._are_functorch_transforms_active():
