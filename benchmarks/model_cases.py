@@ -1,8 +1,9 @@
-"""Whole models: pretrained on the CPU, and from their configurations on a GPU that may be offline."""
+"""Whole models: pretrained on the CPU, and with random weights on a GPU, which may be offline."""
 
 from __future__ import annotations
 
 import importlib.util
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -80,14 +81,10 @@ class _LastStates(torch.nn.Module):
 
 def _on_openvino(module: torch.nn.Module, args: list[torch.Tensor]) -> Any:
     """In float32 and for these very shapes, on as many threads as PyTorch has."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report usage
     import openvino
-    from openvino.frontend import FrontEndManager
-    from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
 
-    frontend = FrontEndManager().load_by_framework("pytorch")
-    model = frontend.convert(
-        frontend.load(TorchScriptPythonDecoder(module, example_input=tuple(args)))
-    )
+    model = openvino.convert_model(torch.export.export(module, tuple(args)))
     model.reshape({i: list(x.shape) for i, x in enumerate(args)})
     settings = dict(INFERENCE_PRECISION_HINT="f32", INFERENCE_NUM_THREADS=torch.get_num_threads())
     request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()

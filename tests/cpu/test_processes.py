@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(TRITON, reason="the CPU route")
 SOFTMAX = """
 import sys, torch, torch_tiles
 x = torch.randn(5, 40)
-torch.testing.assert_close(torch_tiles.softmax(x), x.softmax(-1))
+assert torch.allclose(torch_tiles.softmax(x), x.softmax(-1))
 print("numba" in sys.modules)
 """
 
@@ -59,7 +59,8 @@ import pytest, sys
 from torch_tiles.cpu.processor import host
 assert host().register_tile == (6, 2) and not host().has_bfloat16_dot
 chosen = "kernels and (values_and_gradients or plane_vec or decoding_splits or options) and not 16"
-sys.exit(pytest.main(["-q", "tests/ops/test_attention.py", "tests/ops/test_matmul.py", "-k", chosen]))
+files = "tests/ops/test_attention.py", "tests/ops/test_matmul.py"
+sys.exit(pytest.main(["-q", *files, "-k", chosen]))
 """
     assert "passed" in run(script, ATEN_CPU_CAPABILITY="avx2")
 
@@ -99,7 +100,8 @@ dotting = arm._replace(features=frozenset({"neon", "bf16"}))
 kind = ir.FunctionType(ir.VoidType(), [memory.POINTER, values.I64])
 function = ir.Function(ir.Module(), kind, "task")
 with values.printing(builder := ir.IRBuilder(function.append_basic_block()), dotting):
-    c, n = memory.Pointer(function.args[0], torch.float32), values.Value(function.args[1], torch.int64)
+    c = memory.Pointer(function.args[0], torch.float32)
+    n = values.Value(function.args[1], torch.int64)
     pairs = c.view(products.operand_dtype(torch.bfloat16))
     products.product(c, n, pairs, n, n, pairs, n, n, n, n, n > 9, c)
     builder.ret_void()

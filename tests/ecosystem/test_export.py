@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +33,15 @@ args, wanted = torch.load("data.pt")
 torch.testing.assert_close(torch.export.load("program.pt2").module()(*args), wanted)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("form", ["whole", "decomposed"])
+def test_programs_of_format_1_give_the_results_that_they_gave_then(form):
+    """They call every op, and were exported by version 0.1.0 on torch 2.11."""
+    stored = Path(__file__).parent / "stored"
+    args, wanted = torch.load(stored / "format1-results.pt")
+    assert_same(torch.export.load(stored / f"format1-{form}.pt2").module()(*args), wanted)
 
 
 class Windowed(torch.nn.Module):

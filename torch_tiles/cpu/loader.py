@@ -35,7 +35,9 @@ def torch_library() -> ctypes.CDLL:
 def vector_function(name: str, dtype: torch.dtype, lanes: int) -> str | None:
     """The symbol of a function of whole vectors, if this build of PyTorch exports one."""
     symbol = f"Sleef_{name}{'f' if dtype == torch.float32 else 'd'}{lanes}_u10"
-    if not hasattr(torch_library(), symbol):
+    if name == "asinh" or not hasattr(
+        torch_library(), symbol
+    ):  # that one overflows; eager shuns it
         return None
     llvm.add_symbol(symbol, ctypes.cast(torch_library()[symbol], ctypes.c_void_p).value)
     return symbol

@@ -75,7 +75,8 @@ class PlannedOp:
         if not (launch := _resolve(self._planner_name)(results, *args)):
             return results, None
         launch()
-        _layouts(args, inputs := [])
+        inputs: list[Tensor] = []
+        _layouts(args, inputs)
         outputs = [results] if isinstance(results, Tensor) else list(results)
         if found := _repeat_of(launch, inputs, outputs):
             if len(self._plans) >= _MOST_KEPT:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,10 @@ def _shares(values: Tensor) -> tuple[int, int]:
     return workers, -(-values.numel() // (values.shape[-1] * workers * JOBS_PER_WORKER))
 
 
-def softmax(probs: Tensor, *args: object) -> Launch:
-    return step((probs, None, None, None), *args[:4], None, None, probs.dtype)  # type: ignore[arg-type]
+def softmax(
+    probs: Tensor, scores: Tensor, program: str, captures: Any, sizes: Any, out_dtype: torch.dtype
+) -> Launch:
+    return step((probs, None, None, None), scores, program, captures, sizes, None, None, out_dtype)
 
 
 def step(
@@ -47,7 +50,7 @@ def step(
 
 def divide_rows(out: Tensor, acc: Tensor, l: Tensor) -> Launch:
     checks.floating(acc.dtype)
-    height, width = acc.shape
+    height, _ = acc.shape
     sums = checks.dense("l", l, (height,), wide(acc.dtype))
     workers, together = _shares(acc)
     call = [*view(acc, acc[None, None]), sums, out, together]

@@ -60,7 +60,8 @@ def _assemble(views: Any, tensors: Iterator[Tensor]) -> Any:
     if type(views) is _View:
         x = next(tensors)
         same = x.shape == views.shape and x.stride() == views.strides
-        return x if same else x.as_strided(views.shape, views.strides)
+        # Detached, since autograd limits writes to a view, and a result must be free of that.
+        return x if same else x.as_strided(views.shape, views.strides).detach()
     if isinstance(views, tuple | list):
         items = [_assemble(item, tensors) for item in views]
         return tuple.__new__(type(views), items) if isinstance(views, tuple) else items

@@ -79,7 +79,10 @@ def _needs_map(score: Expr, query: Tensor, key: Tensor, value: Tensor, learns_ke
 def _allocate_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:
-    return anchor.new_empty(states_shape(parse(program).score, tuple(shape)), dtype=torch.int8)
+    _, heads, rows, columns = tiles = states_shape(parse(program).score, tuple(shape))
+    # With any other stride for a lone head, torch 2.11 guards on whether there is one tile.
+    strides = heads * rows * columns, 0 if known(heads == 1) else rows * columns, columns, 1
+    return anchor.new_empty_strided(tiles, strides, dtype=torch.int8)
 
 
 def _portable_states(

@@ -1,1 +1,1 @@
-"""The ops in plain PyTorch, for any device: short, differentiable, and the reference for the rest."""
+"""The ops in plain PyTorch, for any device: differentiable, and the reference for the rest."""

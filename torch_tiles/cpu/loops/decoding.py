@@ -1,4 +1,4 @@
-"""Attention for a few queries. Keys and values are read in place, once for all heads that share them.
+"""Attention for a few queries. Keys are read in place, once for all heads that share them.
 
 Lanes run along the head in both products, and along the keys in the softmax. Where there are too
 few matrices for the threads, the tiles of keys are dealt to runs, whose states are then merged.

@@ -55,7 +55,7 @@ def shift_of(m: Value) -> Value:
 
 @vector_code
 def weigh(x: Value, shift: Value, like: Pointer | None = None) -> Value:
-    """exp(x - shift), as accurately as `like`'s dtype can show. At a fill, only this order cancels."""
+    """exp(x - shift), as exact as `like`'s dtype. Subtract first: at a fill, only that cancels."""
     return functions.exp_of_negative(x - shift, x.dtype if like is None else like.dtype)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,8 +44,9 @@ class Box(NamedTuple):
 def run(
     program: Pointer, word: Value, box: Box, source: Pointer, target: Pointer, extra: Pointer
 ) -> None:
+    args: list[Any] = [program, *box, source, target, extra]
     function = here.builder.inttoptr(program[word].ir, FUNCTION.as_pointer())
-    here.builder.call(function, [x.ir for x in (program, *box, source, target, extra)])
+    here.builder.call(function, [x.ir for x in args])
 
 
 @vector_code

@@ -158,7 +158,7 @@ def source_of(kernel: Callable[..., None], fields: Any, kinds: list[Any]) -> str
 
     @cfunc(types.void(types.int64, types.int64, WORDS), _nrt=False, error_model="numpy")
     def task(first: int, last: int, words: Pointer) -> None:
-        call, program = read(words + _CALL)  # type: ignore[call-arg]
+        call, program = read(words + _CALL)
         team = Team(words, _new_list(), first, last)
         kernel(call, program, team)
         while _free_newest(team.allocated):

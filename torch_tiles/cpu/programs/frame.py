@@ -49,6 +49,11 @@ def is_plain(index: Expr) -> bool:
     return index in E.AXES or index.is_const or index.op == "lag"
 
 
+def _is_matrix(e: Expr) -> bool:
+    """Whether this is a load with queries along some dimensions, and keys along others."""
+    return e.op in E.LOADS and e.is_square and not any(index.is_square for index in e.args)
+
+
 class Frame:
     """A function's arguments, and the words of its program."""
 
@@ -72,6 +77,16 @@ class Frame:
         for offset in steps(0, self.counts[along], self.lanes):
             yield Lanes(self, roots, along, offset)
 
+    def tiles_of(self, e: Expr) -> Iterator[None]:
+        """A loop that moves the frame over the batch entries, heads and keys that `e` reads."""
+        batch, heads, keys = (self.shape[x] if x.op in e.reads else 1 for x in (E.B, E.H, E.K))
+        for b in steps(0, batch):
+            for h in steps(0, heads):
+                for k in steps(0, keys, TILE):
+                    self.first |= {E.B: b, E.H: h, E.K: k}
+                    self.counts[E.K] = smaller(keys - k, TILE)
+                    yield
+
     def scalar(self, root: Expr) -> Value:
         """Of an expression that is the same all over the tile."""
         return Lanes(self, (), E.K, constant(0, torch.int64)).evaluate(root, {})
@@ -89,7 +104,7 @@ class Frame:
 
 
 class Lanes:
-    """Expressions at one vector of queries or keys. What the other axis can't change is done once."""
+    """Expressions at one vector of queries or keys. What the other axis can't change is kept."""
 
     def __init__(self, frame: Frame, roots: Sequence[Expr], along: Expr, offset: Value) -> None:
         self.frame, self.roots, self.along, self.offset = frame, roots, along, offset
@@ -102,9 +117,8 @@ class Lanes:
         for e in E.walk(*roots):
             if e.reads.isdisjoint((self.across.op, "score", "upstream")):
                 self.evaluate(e, self._fixed)
-            elif along is E.Q and e.op in E.LOADS and e.is_square:
-                if not any(index.is_square for index in e.args):
-                    self._turned[e] = self._turn(e)
+            elif along is E.Q and _is_matrix(e):
+                self._turned[e] = self._turn(e)
 
     def at(self, step: Value, **leaves: Value) -> list[Value]:
         """The roots, so many steps along the other axis."""

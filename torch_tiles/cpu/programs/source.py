@@ -99,16 +99,12 @@ def _check(frame: Frame, roots: Sequence[Expr], _: Expr) -> None:
 
     def refuse_anywhere(e: Expr, is_wrong: Callable[[Value], Value], fault: Fault) -> None:
         along = E.K if "k" in e.reads else E.Q
-        for frame.first[E.B] in steps(0, frame.shape[E.B] if "b" in e.reads else 1):
-            for frame.first[E.H] in steps(0, frame.shape[E.H] if "h" in e.reads else 1):
-                # A tile's worth at a time, which is all that `Lanes` has room for.
-                for frame.first[E.K] in steps(0, frame.shape[E.K] if along is E.K else 1, TILE):
-                    frame.counts[E.K] = smaller(frame.shape[E.K] - frame.first[E.K], TILE)
-                    for lanes in frame.vectors([e], along):
-                        wrong = Variable(constant(False, torch.bool, frame.lanes))
-                        for row in steps(0, frame.counts[E.Q] if e.is_square else 1):
-                            wrong.value |= is_wrong(lanes.at(row)[0].to(torch.int64))
-                        refuse(as_bits(wrong.value & lanes.real) != 0, fault)
+        for _ in frame.tiles_of(e):
+            for lanes in frame.vectors([e], along):
+                wrong = Variable(constant(False, torch.bool, frame.lanes))
+                for row in steps(0, frame.counts[E.Q] if e.is_square else 1):
+                    wrong.value |= is_wrong(lanes.at(row)[0].to(torch.int64))
+                refuse(as_bits(wrong.value & lanes.real) != 0, fault)
 
     # Operands come first, so each load is checked before anything reads through it.
     for e in roots:

@@ -47,7 +47,7 @@ def _exp_parts(x: Value, precision: torch.dtype) -> tuple[Value, Value, Value]:
     magic = 1.5 * 2.0**mantissa + bias
     shifted = fma(x, _LOG2E, magic)
     rest = fma(x, _LOG2E, magic - shifted)
-    slope = functools.reduce(
+    slope: Any = functools.reduce(
         lambda total, c: fma(total, rest, c), _coefficients(_DEGREES[precision])
     )
     return (shifted.view(integer) << mantissa).view(x.dtype), rest, slope

@@ -112,7 +112,10 @@ class Pointer:
             wanted = first_lanes(count, x.lanes)
             call("llvm.masked.store", ir.VoidType(), stored, self.ir, I32(1), wanted.ir)
 
-        return whole() if count is None else either(count >= x.lanes, whole, partly)
+        if count is None:
+            whole()
+        else:
+            either(count >= x.lanes, whole, partly)
 
     def prefetch(self) -> None:
         """Into the second-level cache. Any address is safe."""
