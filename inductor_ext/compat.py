@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import sys
 import types
 import warnings
@@ -16,6 +17,7 @@ import torch
 
 SUPPORTED = ((2, 11), (2, 16))
 _LONGEST_SIMPLIFIED = 60  # nodes of an expression
+NATIVE_SDPA = torch._C._nn.scaled_dot_product_attention  # which Dynamo may put for the public one
 
 
 def warn_if_unsupported() -> None:
@@ -69,6 +71,61 @@ def quick_stride_analysis() -> Iterator[None]:
     quick_sympy = types.SimpleNamespace(**vars(sympy) | {"simplify": simplify})
     with mock.patch.multiple(home, stride_at=stride_at, sympy=quick_sympy):
         yield
+
+
+def forward_mode_entries() -> list[Any]:
+    """The calls with which a Dynamo graph enters forward-mode differentiation."""
+    from torch._functorch import predispatch
+
+    homes = (predispatch, torch._C, torch._C._functorch)
+    names = ("_enter_dual_level", "_jvp_increment_nesting")
+    return [getattr(home, name) for home in homes for name in names if hasattr(home, name)]
+
+
+def checkpoint_operators() -> list[Any]:
+    from torch._higher_order_ops import wrap
+
+    return [wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint]
+
+
+def autocast_devices() -> list[str]:
+    return torch._C._autocast_supported_devices()
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks_suspended(suspended: bool) -> Iterator[None]:
+    before = torch._C._autograd._saved_tensors_hooks_set_tracing(suspended)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
+
+
+def copy_dynamos_notes(
+    graph: torch.fx.Graph, copy: torch.fx.Graph, nodes: dict[torch.fx.Node, torch.fx.Node]
+) -> None:
+    """What Dynamo and export keep outside `meta`, such as the source of each input."""
+    copy._codegen, copy._co_fields = graph._codegen, graph._co_fields
+    for old, new in nodes.items():
+        vars(new).update({key: x for key, x in vars(old).items() if key not in vars(new)})
+
+
+@functools.cache
+def clamp_gradient_at_bound(tensor_bound: bool) -> float:
+    """The share of the gradient that a value gets where it equals its bound: 0, 0.5 or 1."""
+    with torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        clamped = x.clamp(x.detach()) if tensor_bound else x.clamp(0.0)
+        return torch.autograd.grad(clamped, x)[0].item()
+
+
+def limits_activation_memory(graph: torch.fx.Graph) -> bool:
+    """Whether the partitioner may recompute any op, to meet a budget."""
+    from torch._functorch import config, partitioners
+
+    annotated = getattr(partitioners, "_get_memory_budget_annotation", lambda _: None)
+    budgets = [b for node in graph.nodes for b in (node.meta.get("memory_budget"), annotated(node))]
+    return any(b is not None and b < 1 for b in (config.activation_memory_budget, *budgets))
 
 
 def stream_of(node: torch.fx.Node) -> int | None:

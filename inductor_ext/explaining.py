@@ -90,6 +90,10 @@ def _replay(graph: GraphModule, inputs: list[Any]) -> dict[str, list[Sequence[Te
         ) -> Any:
             if op is torch.ops.tiles.scored_attention.default:
                 seen.setdefault(args[3], []).append([t.clone() for t in args[4]])
+            if op is torch.ops.higher_order.cond:
+                with self:  # each branch's sites are in the report, so both run
+                    taken, other = (branch(*args[3]) for branch in args[1:3])
+                return taken if args[0] else other
             if (
                 isinstance(op, torch._ops.HigherOrderOperator)
                 and args

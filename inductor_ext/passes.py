@@ -10,10 +10,12 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from inductor_ext.compat import listed_passes
+from inductor_ext.rewrite.joint.division import floor_truncated_divisions
+from inductor_ext.rewrite.joint.recompute import pin_what_the_backward_reads
+from inductor_ext.rewrite.joint.softmaxes import hide_softmaxes, restore_softmaxes
 from torch_tiles.kernels import target
 from torch_tiles.revision import REVISION, digest_of
 
-aten = torch.ops.aten
 SOURCE_DIGEST = REVISION + digest_of(Path(__file__).parent)
 
 
@@ -33,36 +35,26 @@ class _Chained(CustomGraphPass):
             user(graph)
 
 
-def _retarget(node: torch.fx.Node, op: Any) -> None:
-    with node.graph.inserting_after(node):
-        new = node.graph.call_function(op, node.args, node.kwargs)
-    node.replace_all_uses_with(new, propagate_meta=True)
-    node.graph.erase_node(node)
-
-
-class Shield(_Chained):
-    """Respell each softmax's division, so that Inductor's attention patterns don't match it."""
-
+class BeforePatterns(_Chained):
     def __call__(self, graph: torch.fx.Graph) -> None:
         self.run_users(graph)
-        for node in graph.find_nodes(op="call_function", target=aten.div.Tensor):
-            if getattr(node.args[0], "target", None) is aten.exp.default:
-                _retarget(node, aten.true_divide.Tensor)
+        floor_truncated_divisions(graph)
+        hide_softmaxes(graph)
 
 
-class Unshield(_Chained):
+class AfterPatterns(_Chained):
     def __call__(self, graph: torch.fx.Graph) -> None:
-        for node in graph.find_nodes(op="call_function", target=aten.true_divide.Tensor):
-            _retarget(node, aten.div.Tensor)
+        restore_softmaxes(graph)
         self.run_users(graph)
+        pin_what_the_backward_reads(graph)
 
 
 def with_our_passes(patches: dict[str, Any]) -> dict[str, Any]:
-    chains = {"joint_custom_pre_pass": Shield, "joint_custom_post_pass": Unshield}
+    chains = {"joint_custom_pre_pass": BeforePatterns, "joint_custom_post_pass": AfterPatterns}
     return patches | {
         name: chain(patches.get(name, getattr(config, name))) for name, chain in chains.items()
     }
 
 
 def compiling_with_our_backend() -> bool:
-    return any(isinstance(p, Shield) for p in listed_passes(config.joint_custom_pre_pass))
+    return any(isinstance(p, BeforePatterns) for p in listed_passes(config.joint_custom_pre_pass))

@@ -17,8 +17,9 @@ from inductor_ext.match.operands import trace_operand
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.site import RowSums, Site, assign_axes, choose_frame
 from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import dependents_until
+from inductor_ext.match.state import dependents_until, example
 from torch_tiles.score import expr as E
+from torch_tiles.score.derivative import gradients
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 
@@ -38,12 +39,14 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
 
     factors = head.product.inputs[-2:]
     *batch, rows, columns = head.layouts[head.product.output]
-    features = axes.fresh(int(factors[0].shape[-1]))
+    features = axes.fresh(captures.head_size(factors[0], -1))
     sides = [[*batch, rows, features], [*batch, features, columns]]
     key_dim, free = (columns, rows) if head.side else (rows, columns)
     layout = head.layouts[softmax.logits]
     tail_layouts = weights.lay_out_tail(tail, layout)
-    value_features, value_layout, result_layout = _lay_out_values(tail, tail_layouts[-1], key_dim)
+    value_features, value_layout, result_layout = _lay_out_values(
+        captures, tail, tail_layouts[-1], key_dim
+    )
     key, query = (
         trace(factors[i], sides[i], head.product.node, True) for i in (head.side, 1 - head.side)
     )
@@ -59,6 +62,9 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
     score = scores.score_of(head, follower, softmax, E.score(dtype) * (query.factor * key.factor))
     if score.dtype != E.wide(dtype):
         raise Declined(f"the scores become {score.dtype}, while the inputs are {dtype}")
+    learns = training and any(example(x.read.node).requires_grad for x in (query, key))
+    if learns and gradients(score, (E.score(dtype),))[0].is_const:
+        raise Declined("no gradient flows from the softmax to the product")
     weighting = weights.weighting_of(tail, tail_layouts, follower, score.dtype)
     sinks = follower.operand(softmax.sink, layout, softmax.reader) if softmax.sink else None
 
@@ -67,8 +73,7 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
         raise Declined("one softmax, with its dropout or its sums, serves several sets of values")
     whole = [*layout, extra] if extra else layout
     frame = choose_frame(whole, query_dim, key_dim, (features, value_features), key, value)
-    score, factor, zeroed = (assign_axes(e, frame, captures) for e in (score, *weighting[:2]))
-    weight = E.where(zeroed, 0.0, factor)
+    score, weight, zeroed = (assign_axes(e, frame, captures) for e in (score, *weighting[:2]))
     return Site(
         anchor, result.node, result_layout, frame, query, key, value, dtype, score,
         weight=None if weight.is_const and weight.value == 1 else weight,
@@ -77,15 +82,18 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
         nan_rows=softmax.nan_rows and not weighting.wipes_nan and _keeps_nan_rows(score, zeroed),
         wipes_nan=weighting.wipes_nan,
         lse=_row_sums(reader, softmax, layout, result.node),
+        checks=[assign_axes(check, frame, captures) for check in follower.checks],
     )  # fmt: skip
 
 
-def _lay_out_values(tail: weights.Tail, probs: Layout, keys: Dim) -> tuple[Dim, Layout, Layout]:
+def _lay_out_values(
+    captures: Captures, tail: weights.Tail, probs: Layout, keys: Dim
+) -> tuple[Dim, Layout, Layout]:
     """The values' features, the values' layout, and the result's."""
     *lead, outer, inner = probs
     if axes.leaves(outer if tail.side else inner) != axes.leaves(keys):
         raise Declined("the second product does not sum over the softmax's axis")
-    features = axes.fresh(int(tail.product.output.shape[-2 if tail.side else -1]))
+    features = axes.fresh(captures.head_size(tail.product.output, -2 if tail.side else -1))
     values = [*lead, features, keys] if tail.side else [*lead, keys, features]
     result = [*lead, features, inner] if tail.side else [*lead, outer, features]
     for step in tail.after:

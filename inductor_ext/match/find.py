@@ -9,22 +9,22 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from inductor_ext.match import calls, tracing
 from inductor_ext.match.attention import match_attention
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Declined, Reader
 from inductor_ext.match.sdpa import match_sdpa
 from inductor_ext.match.site import Site
-from inductor_ext.match.softmax import may_be_softmax, read_softmax
-from inductor_ext.match.state import example, name_of
+from inductor_ext.match.softmax import read_softmax
+from inductor_ext.match.state import example
 
 log = logging.getLogger(__name__)
 
-PRODUCT_NAMES = {"matmul", "bmm", "mm", "baddbmm", "einsum"}
-_HIGHER_DERIVATIVES = {"_enter_dual_level", "_jvp_increment_nesting", "grad"}
 _UNREADABLE = (
     "its tensors are subclasses, have data-dependent sizes, or are inside a torch.func transform"
 )
+_RESHAPED = "one of its tensors is reshaped in place, or given as `out`"
 
 
 class Unfused(NamedTuple):
@@ -42,20 +42,20 @@ def reason_for(error: Exception) -> str:
     return f"internal error: {error!r}"
 
 
-def takes_higher_derivatives(graph: Graph) -> bool:
-    return any(name_of(node) in _HIGHER_DERIVATIVES for node in graph.nodes)
+def may_be_site(node: Node) -> bool:
+    return node in calls.SDPA or node in calls.SOFTMAX or node in calls.EXP
 
 
 def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[Site | Unfused]:
-    differentiates = takes_higher_derivatives(graph)
+    differentiates = calls.takes_higher_derivatives(graph)
     for node in graph.nodes:
-        is_sdpa = name_of(node) == "scaled_dot_product_attention"
-        if node not in reader.live or not (is_sdpa or may_be_softmax(node)):
+        is_sdpa = node in calls.SDPA
+        if node not in reader.live or not may_be_site(node):
             continue
         try:
             steps = reader.steps(node)
-            if not steps and (is_sdpa or "softmax" in name_of(node)):
-                raise Declined(_UNREADABLE)
+            if not steps and node not in calls.EXP:
+                raise Declined(_UNREADABLE if not tracing.can_trace(node) else _RESHAPED)
             if is_sdpa:
                 site = match_sdpa(reader, captures, steps[0])
             elif softmax := read_softmax(reader, node):
@@ -77,10 +77,10 @@ def _lies_between_products(node: Node) -> bool:
     def reaches(neighbours: Callable[[Node], Iterable[Node]], distance: int) -> bool:
         frontier = {node}
         for _ in range(distance):
-            frontier = {n for each in frontier for n in neighbours(each) if name_of(n) != "topk"}
-            if any(name_of(n).strip("_") in PRODUCT_NAMES for n in frontier):
+            frontier = {n for each in frontier for n in neighbours(each) if n not in calls.TOP_K}
+            if any(n in calls.PRODUCT for n in frontier):
                 return True
-            frontier = {n for n in frontier if name_of(n) != "linear" or example(n).dim() > 3}
+            frontier = {n for n in frontier if n not in calls.LINEAR or example(n).dim() > 3}
         return False
 
     is_tensor = isinstance(example(node), torch.Tensor)

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Axis, Dim, Layout
+from inductor_ext.match.bounds import is_within
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Reader, Step, Value
@@ -18,6 +19,9 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import DTYPE_NAMES, MAX_DEPTH
 
 _FARTHEST = 120  # steps
+# Shifts can read one tensor at exponentially many positions. Past this many, an operand is loaded.
+_MOST_VISITS = 1000
+_MOST_LOADS = 16
 _FILLED: dict[str, Any] = {
     "ones": 1,
     "zeros": 0,
@@ -26,6 +30,7 @@ _FILLED: dict[str, Any] = {
     "scalar_tensor": "s",
 }
 _SUBSETS = {"slice", "select", "flip", "split", "split_with_sizes", "unbind", "repeat"}
+_TAKE_VARYING_FLOATS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne"}
 
 
 class Follower:
@@ -36,8 +41,17 @@ class Follower:
     ) -> None:
         self.reader, self.captures, self.training = reader, captures, training
         self.query, self.key = query, key
-        self._done: dict[Any, Expr] = {}
-        self._depth = 0
+        self.checks: list[Expr] = []  # what eager demands of the indices that were followed
+        self._done: dict[Any, tuple[Expr, list[Expr]]] = {}
+        self._computed_axes: dict[Any, Axis] = {}
+        self._depth = self._visits = 0
+        self._detached = False
+
+    def operand_of(self, step: Step, x: Any, layout: Layout) -> Expr:
+        """An argument of a pointwise step."""
+        if not isinstance(x, Value):
+            return self.captures.number(x, may_vary=step.name in _TAKE_VARYING_FLOATS)
+        return self.operand(x, layout, step.node)
 
     def operand(self, x: Any, layout: Layout, reader: Node) -> Expr:
         """A number, or a tensor that broadcasts against this layout."""
@@ -49,24 +63,40 @@ class Follower:
         """Widened, if it is 16-bit."""
         if value.dtype not in DTYPE_NAMES:
             raise Unsupported(f"a tensor of {value.dtype}")
-        key = (
-            value,
-            tuple(layout),
-            value.is_result and self.reader.writes.before(value.node, reader),
-        )
-        if key not in self._done:
-            self._depth += 1
-            try:
-                self._done[key] = self._follow(value, layout, reader)
-            except Unsupported:
-                if not value.is_result:
-                    raise
-                slot = self.captures.tensor(Read(value.node, reader))
-                loaded = E.load(slot, map(self._position, layout), value.dtype)
-                self._done[key] = E.cast(loaded, E.wide(value.dtype))
-            finally:
-                self._depth -= 1
-        return self._done[key]
+        outer = self._detached
+        # A learned tensor that is only compared gets no gradient, rather than one of zeros.
+        self._detached |= not value.dtype.is_floating_point
+        writes = value.is_result and self.reader.writes.before(value.node, reader)
+        key = value, tuple(layout), writes, self._detached
+        self._visits = self._visits + 1 if self._depth else 0
+        self._depth += 1
+        try:
+            if key not in self._done:
+                self._done[key] = self._follow_or_load(value, layout, reader)
+        finally:
+            self._depth, self._detached = self._depth - 1, outer
+        found, checks = self._done[key]
+        self.checks = list(dict.fromkeys(self.checks + checks))
+        return found
+
+    def _follow_or_load(
+        self, value: Value, layout: Layout, reader: Node
+    ) -> tuple[Expr, list[Expr]]:
+        """The element, and the checks that it needs."""
+        outer, self.checks = self.checks, []
+        try:
+            found = None if self._visits > _MOST_VISITS else self._follow(value, layout, reader)
+            if found is None or self._visits > _MOST_VISITS:
+                raise Unsupported("too many reads")
+            return found, self.checks
+        except Unsupported:
+            if not value.is_result:
+                raise
+            read = Read(value.node, reader, self._detached and value.fake.requires_grad)
+            loaded = E.load(self.captures.tensor(read), map(self._position, layout), value.dtype)
+            return E.cast(loaded, E.wide(value.dtype)), []
+        finally:
+            self.checks = outer
 
     def _follow(self, value: Value, layout: Layout, reader: Node) -> Expr:
         if not value.is_result and value.made_by is None and value.fake.numel() == 1:
@@ -86,7 +116,8 @@ class Follower:
         if small and value.dtype.is_floating_point and any(layout) and pointwise.is_pointwise(step):
             raise Unsupported("cheaper to load than to compute")
         found = self._compute(step, layout)
-        if found.depth > MAX_DEPTH // 2 or (small and found.has_loads):
+        loads = sum(e.op in E.LOADS for e in E.walk(found)) if found.has_loads else 0
+        if found.depth > MAX_DEPTH // 2 or loads > (0 if small else _MOST_LOADS):
             raise Unsupported("cheaper to load than to compute")
         return found
 
@@ -133,7 +164,8 @@ class Follower:
             return ()
         if position.op == "axes" and axes.equal(axes.size_of(position.value), size):
             return position.value
-        return (Axis(size, position=position),)
+        key = position, str(size)  # one axis for equal positions, so that they are followed once
+        return (self._computed_axes.setdefault(key, Axis(size, position=position)),)
 
     def _before_view(self, step: Step, value: Value, layout: Layout) -> Layout:
         shape = step.first.shape
@@ -174,7 +206,7 @@ class Follower:
             step.output.dtype,
         )
         if pointwise.is_pointwise(step):
-            return pointwise.translate(step, lambda x: self.operand(x, layout, step.node))
+            return pointwise.translate(step, lambda x: self.operand_of(step, x, layout))
         if name in _FILLED:
             return E.rounded(self.captures.number(args.get(_FILLED[name], _FILLED[name])), dtype)
         if name == "arange":
@@ -249,6 +281,9 @@ class Follower:
                 raise Unsupported(
                     "cheaper to load than to compute"
                 )  # the indices are square already
+            lowest = -size if step.name == "index" else 0
+            if not is_within(position, lowest, size - 1, self.captures.sizes):
+                self.checks.append((position >= self._int(lowest)) & (position < self._int(size)))
             wraps = step.name == "index" and position.op != "axes"
             return self._at(
                 E.where(position < 0, position + self._int(size), position) if wraps else position,

@@ -33,7 +33,7 @@ def _constant_factor(step: Step, captures: Captures) -> float | None:
         return None
     if not isinstance(step.first, Value) or step.first.dtype != step.output.dtype:
         return None
-    number = captures.number(other)
+    number = captures.number(other, may_vary=True)
     if not number.is_const or number.value == 0:
         return None
     return number.value if step.name == "mul" else 1 / number.value
@@ -48,7 +48,10 @@ def trace_operand(
     scalable: bool,
     training: bool,
 ) -> Operand:
-    """Stops at the first node before the last repeat, widening or (if `scalable`) scale."""
+    """Stops at the first node before the last repeat, widening or (if `scalable`) scale.
+
+    A scale is never moved past a cast, which would then round or overflow other values.
+    """
     best, gained, factor, dtype = None, True, 1.0, value.dtype
     while True:
         if value.is_result and gained:
@@ -71,6 +74,7 @@ def trace_operand(
                 gained, dtype = True, step.first.dtype
             elif step.first.dtype != value.dtype and value.dtype != dtype:
                 break
+            scalable &= step.first.dtype == value.dtype
         elif scalable and (found := _constant_factor(step, captures)):
             if not 1 / _LARGEST_FACTOR < abs(factor * found) < _LARGEST_FACTOR:
                 break

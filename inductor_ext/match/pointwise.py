@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from inductor_ext import compat
 from inductor_ext.match.reader import Step, Value
+from inductor_ext.match.state import example
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr, apply, where
 from torch_tiles.score.operations import OPERATIONS
@@ -34,27 +36,32 @@ def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
     if rounding is not None:
         raise Unsupported("rounded division of floats")
     cheap_reciprocal = "score" in x.reads and "score" not in y.reads and not y.is_square
+    cheap_reciprocal &= not y.is_const or 1e-30 < abs(y.value) < 1e30
     return x * apply("div", 1.0, y) if cheap_reciprocal else x / y
 
 
 def _power(x: Expr, y: Expr) -> Expr:
     if y.is_const and y.value in (1, 2, 3):
         return functools.reduce(Expr.__mul__, [x] * int(y.value))
+    if y.is_const and abs(y.value) == 0.5:  # as eager does; they differ at -0.0 and -inf
+        return apply("sqrt" if y.value > 0 else "rsqrt", x)
     return apply("pow", x, y)
 
 
-def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
-    """At a bound the gradient goes to `x`, where `maximum` would halve it."""
+def _clamp(x: Expr, low: Expr | None, high: Expr | None, tensor_bounds: bool) -> Expr:
+    """Where `x` equals a bound, its share of the gradient depends on the version of PyTorch."""
+    share = compat.clamp_gradient_at_bound(tensor_bounds)
     for name, bound in (("maximum", low), ("minimum", high)):
-        if (
-            bound is not None
-            and x.dtype.is_floating_point
-            and not (bound.is_const and abs(bound.value) > 6e4)
-        ):
-            beyond = x < bound if name == "maximum" else x > bound
-            x = where(beyond if bound.is_const else beyond | apply("ne", bound, bound), bound, x)
-        elif bound is not None:
+        if bound is None:
+            continue
+        is_fill = bound.is_const and abs(bound.value) > 6e4  # masks are found through `maximum`
+        if share == 0.5 or is_fill or not x.dtype.is_floating_point:
             x = apply(name, x, bound)
+        else:
+            beyond = apply(
+                "lt" if share else "le", *((x, bound)[:: 1 if name == "maximum" else -1])
+            )
+            x = where(beyond | apply("ne", bound, bound), bound, x)
     return x
 
 
@@ -75,7 +82,7 @@ def _gelu(x: Expr, approximate: str) -> Expr:
 
 
 def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
-    capped = _clamp(x * beta, None, threshold)
+    capped = where(x * beta > threshold, threshold, x * beta)
     return where(x * beta > threshold, x, apply("log1p", apply("exp", capped)) / beta)
 
 
@@ -110,8 +117,8 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "gt": Expr.__gt__,
     "ge": Expr.__ge__,
     "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp_min": lambda x, low, tensor_bounds: _clamp(x, low, None, tensor_bounds),
+    "clamp_max": lambda x, high, tensor_bounds: _clamp(x, None, high, tensor_bounds),
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3.0, 0.0, 6.0) / 6.0,
     "hardswish": lambda x: x * _hardtanh(x + 3.0, 0.0, 6.0) / 6.0,
@@ -165,6 +172,15 @@ def is_pointwise(step: Step) -> bool:
     return step.name in _RULES
 
 
+def _keep_learned_operands(result: Expr, operands: Iterable[tuple[Any, Any]]) -> None:
+    """One that is simplified away would get no gradient, where eager gives it zeros."""
+    for x, e in operands:
+        if isinstance(x, Value) and x.fake.requires_grad and e.has_loads:
+            loads = {part for part in E.walk(e) if part.op in E.LOADS}
+            if not loads <= set(E.walk(result)):
+                raise Unsupported("a learned tensor that has no effect")
+
+
 def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
     """`operand` gives the expression of a Value or a number. 16-bit results come back widened."""
     dtype = step.output.dtype
@@ -189,10 +205,14 @@ def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
         )
 
     operands = [convert(name, x) for name, x in args.items()]
+    if step.name.startswith("clamp"):
+        operands.append(len(step.inputs) > 1)
     try:
         result = _RULES[step.name](*operands)
     except TypeError as error:
         raise Unsupported(str(error)) from None
+    if getattr(example(step.node), "requires_grad", False):
+        _keep_learned_operands(result, zip(args.values(), operands))
     dtype = step.output.dtype
     if "score" not in result.reads:
         return E.rounded(result, dtype)

@@ -6,42 +6,60 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from inductor_ext.match.find import takes_higher_derivatives
-from inductor_ext.match.state import example, is_builtin, is_plain, name_of
+from inductor_ext.match import calls
+from inductor_ext.match.state import example, is_plain
+from inductor_ext.match.writes import Writes
 
-_ARGUMENTS = {
-    "linear": ("input", "weight", "bias"),
-    "addmm": ("bias", "input", "weight"),
-    "mm": ("input", "weight"),
-    "matmul": ("input", "weight"),
-}
+# Each argument's role, and then the keywords that it goes by.
+_SIGNATURES: list[tuple[calls.Functions, dict[str, tuple[str, ...]]]] = [
+    (calls.LINEAR, {"input": ("input",), "weight": ("weight",), "bias": ("bias",)}),
+    (
+        calls.Functions(*calls.spellings("addmm")),
+        {"bias": ("input", "self"), "input": ("mat1",), "weight": ("mat2",)},
+    ),
+    (
+        calls.Functions(*calls.spellings("mm", "matmul"), *calls.MATMUL_OPERATORS),
+        {"input": ("input", "self"), "weight": ("mat2", "other")},
+    ),
+]
 
 
 class Product(NamedTuple):
     node: Node
     input: Node
     weight: Node
-    bias: Node | None = None
+    bias: Node | None = None  # a vector, with an entry for each column
 
     @property
     def transposes(self) -> bool:
-        return name_of(self.node) == "linear"
+        return self.node in calls.LINEAR
 
 
-def find_products(graph: Graph) -> Iterator[Product]:
-    for node in [] if takes_higher_derivatives(graph) else list(graph.nodes):
-        names, out = _ARGUMENTS.get(name_of(node)), example(node)
-        if not names or not is_builtin(node) or not node.users or not is_plain(out):
+def find_products(graph: Graph, writes: Writes | None = None) -> Iterator[Product]:
+    """Pass the graph's `writes` if they are at hand."""
+    products = [product for node in graph.nodes if node.users and (product := _bind(node))]
+    if not products or calls.takes_higher_derivatives(graph):
+        return
+    writes = writes or Writes(graph)
+    for product in products:
+        out, x, w, *bias = tensors = [example(n) for n in product if n is not None]
+        if not all(is_plain(t) and not writes.is_reshaped(t) for t in tensors):
             continue
-        args = dict(zip(names, node.args)) | dict(node.kwargs)
-        if not {"input", "weight"} <= set(args) <= set(names):  # no alpha, beta or out
+        if not all(t.is_floating_point() and t.device == out.device for t in tensors):
             continue
-        product = Product(node, **args)  # type: ignore[arg-type]
-        tensors = [example(n) for n in product[1:] if n is not None]
-        if not all(is_plain(t) and not has_free_unbacked_symbols(t) for t in tensors):
+        if w.dim() != 2 or x.dim() == 0 or 0 in (x.numel(), w.numel()) or not out.is_contiguous():
             continue
-        x, w = tensors[:2]
-        if w.dim() == 2 and x.dim() > 0 and out.is_contiguous() and 0 not in (x.numel(), w.numel()):
+        if all(b.shape == out.shape[-1:] for b in bias):
             yield product
+
+
+def _bind(node: Node) -> Product | None:
+    """None if the call is no product, or has further arguments such as `alpha` or `out`."""
+    roles = next((roles for functions, roles in _SIGNATURES if node in functions), None)
+    if roles is None:
+        return None
+    args = dict(zip(roles, node.args))
+    args |= {role: x for role in roles for name, x in node.kwargs.items() if name in roles[role]}
+    complete = len(args) == len(node.args) + len(node.kwargs) and {"input", "weight"} <= set(args)
+    return Product(node, **args) if complete else None  # type: ignore[arg-type]

@@ -10,23 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext.match import state
-from inductor_ext.match.state import example, is_plain, name_of
+from inductor_ext.match import calls, modes, tracing
+from inductor_ext.match.state import example, is_plain, tensors_in
+from inductor_ext.match.writes import Writes
 
 aten = torch.ops.aten
-# Read whole: what they decompose into depends on the device.
-_WHOLE = {
-    "scaled_dot_product_attention": aten.scaled_dot_product_attention.default,
-    "dropout": aten.dropout.default,
-}
-_SHAPE_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride"}
-_DETACHING = {"detach", "requires_grad_", "_get_data_attr"}
 
 
 class Declined(Exception):
@@ -77,52 +68,18 @@ class Value:
     def cuts_gradient(self) -> bool:
         """Whether no gradient flows from here to inputs that need one."""
         # `requires_grad` alone can't tell: it reflects later in-place ops too.
-        flows = self.fake.requires_grad and self.tracked and name_of(self.node) not in _DETACHING
+        flows = self.fake.requires_grad and self.tracked and self.node not in calls.DETACH
         if flows or not self.is_result or not self.fake.is_floating_point():
             return False
         inputs = map(example, self.node.all_input_nodes)
         return any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
 
 
-def _bind(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = op._schema.arguments
-    return {
-        a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
-        for i, a in enumerate(schema)
-    }
-
-
-class _Recorder(TorchDispatchMode):
-    def __init__(self, node: Node, values: dict[int, Value]) -> None:
-        super().__init__()
-        self.node, self.values = node, values
-        self.steps: list[Step] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        if outputs:
-            bound = tree_map_only(
-                Tensor,
-                lambda x: self.values.get(id(x)) or Value(x, self.node),
-                _bind(op, args, kwargs or {}),
-            )
-            name = (
-                op._opname.rstrip("_").removeprefix("__") if op.namespace == "aten" else op.name()
-            )
-            step = Step(name, bound, self.node)
-            step.outputs = [Value(x, self.node, made_by=step) for x in outputs]
-            self.values.update({id(value.fake): value for value in step.outputs})
-            self.steps.append(step)
-        return result
-
-
 class Reader:
-    def __init__(self, graph: Graph, outer_autocasts: state.Autocasts) -> None:
-        state.follow_in_place_ops(graph)
-        self.autocasts = state.autocasts_by_node(graph, outer_autocasts)
-        self.writes = state.Writes(graph)
-        self.untracked = state.nodes_without_autograd(graph)
+    def __init__(self, graph: Graph, writes: Writes, outer_autocasts: modes.Autocasts) -> None:
+        self.autocasts = modes.autocasts_by_node(graph, outer_autocasts)
+        self.writes = writes
+        self.untracked = modes.nodes_without_autograd(graph)
         self.value = functools.cache(
             lambda node: Value(example(node), node, True, tracked=node not in self.untracked)
         )
@@ -154,7 +111,7 @@ class Reader:
     def uses(self, value: Value) -> list[Step | Node]:
         """The steps that read a value, and the nodes that do in a way that we can't see."""
         found: list[Step | Node] = []
-        users = [u for u in value.node.users if u in self.live and name_of(u) not in _SHAPE_QUERIES]
+        users = [u for u in value.node.users if u in self.live and u not in calls.SHAPE_QUERY]
         if value.is_result:
             for user in users:
                 seen = [
@@ -196,24 +153,24 @@ class Reader:
             return (
                 (self._finish(node, [], picked), None) if isinstance(picked, Value) else ([], None)
             )
-        tensors = [x for x in tree_leaves([example(node), examples]) if isinstance(x, Tensor)]
-        readable = all(
-            is_plain(x) and not self.writes.is_reshaped(x) and not has_free_unbacked_symbols(x)
-            for x in tensors
-        )
-        gives_tensors = any(isinstance(x, Tensor) for x in tree_leaves(example(node)))
-        if not (name_of(node) and readable and gives_tensors) or any(x is None for x in examples):
+        if not self._is_readable(node):
             return [], None
-        writes_unseen = node in self.writes.writers and not state.writes_its_first_argument(node)
-        if writes_unseen or isinstance(node.target, torch._ops.HigherOrderOperator):
-            return [], None
-        if name_of(node) in _WHOLE and state.is_builtin(node):
+        # What these two decompose into depends on the device.
+        if node in calls.SDPA or node in calls.DROPOUT:
             return self._read_whole(node), None
-        steps, result = self._record(node, state.fake_mode_of(tensors[0]))
+        steps, result = self._record(node)
         if isinstance(result, Value):
             same = isinstance(example(node), Tensor) and result.dtype == example(node).dtype
             return (self._finish(node, steps, result) if same else []), None
         return steps, result
+
+    def _is_readable(self, node: Node) -> bool:
+        tensors = tensors_in([example(n) for n in (node, *node.all_input_nodes)])
+        if not tensors_in(example(node)) or not tracing.can_trace(node):
+            return False
+        if node in self.writes.writers and node not in self.writes.in_place:
+            return False
+        return not any(map(self.writes.is_reshaped, tensors))
 
     def _finish(self, node: Node, steps: list[Step], result: Value) -> list[Step]:
         value = self.value(node)
@@ -225,46 +182,49 @@ class Reader:
             return self.value(n) if isinstance(example(n), Tensor) else example(n)
 
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), read)
-        if name_of(node) == "dropout":  # the functional form's names and defaults
+        op = aten.dropout if node in calls.DROPOUT else aten.scaled_dot_product_attention
+        if op is aten.dropout:  # the functional form's names and defaults
             kwargs = {"p": 0.5, "train": kwargs.get("training", True), **kwargs}
         value = self.value(node)
-        value.made_by = Step(
-            name_of(node), _bind(_WHOLE[name_of(node)], args, kwargs), node, [value]
-        )
+        value.made_by = Step(op.__name__, tracing.bind(op.default, args, kwargs), node, [value])
         return [value.made_by]
 
-    def _record(self, node: Node, fake_mode: Any) -> tuple[list[Step], Any]:
-        values: dict[int, Value] = {}
-        kept = []  # so that no id is reused
+    def _record(self, node: Node) -> tuple[list[Step], Any]:
+        trace = tracing.trace(node, self.autocasts[node])
+        if not trace.complete or _hides_something(node, trace):
+            return [], None
+        values = {id(x): self.value(n) for n, x in trace.stand_ins.items()}
+        steps = []
+        for op, args, outputs, _ in trace.dispatches:
+            if outputs:
+                bound = tree_map_only(Tensor, lambda x: values.get(id(x)) or Value(x, node), args)
+                is_aten = op.namespace == "aten"
+                name = op._opname.rstrip("_").removeprefix("__") if is_aten else op.name()
+                step = Step(name, bound, node)
+                step.outputs = [Value(x, node, made_by=step) for x in outputs]
+                values.update({id(value.fake): value for value in step.outputs})
+                steps.append(step)
+        return steps, tree_map_only(Tensor, lambda x: values.get(id(x)), trace.result)
 
-        def stand_in(n: Node) -> Any:
-            x = example(n)
-            if not isinstance(x, Tensor):
-                return x
-            kept.append(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device))
-            values[id(kept[-1])] = self.value(n)
-            return kept[-1]
 
-        recorder = _Recorder(node, values)
-        with fake_mode, enable_python_dispatcher(), torch.inference_mode(False), torch.no_grad():
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), functools.cache(stand_in))
-            function: Any = (
-                node.target
-                if node.op == "call_function"
-                else getattr(Tensor, str(node.target), None)
-            )
-            try:
-                with state.autocasting(self.autocasts[node]), recorder:
-                    result = function(*args, **kwargs)
-            except Exception:  # it depends on more than shapes and dtypes
-                return [], None
-        return recorder.steps, tree_map_only(Tensor, lambda x: values.get(id(x)), result)
+def _hides_something(node: Node, trace: tracing.Trace) -> bool:
+    """Whether the ops, read as functions of their arguments, would tell less than the call does."""
+    ops = [dispatch.op for dispatch in trace.dispatches]
+    if any(a.is_out for op in ops for a in op._schema.arguments):
+        return True
+    if calls.is_pytorchs(calls.callee(node)):
+        return False
+    # A function that its author allowed in the graph may write through views, or have a
+    # derivative of its own.
+    learns = any(is_plain(x) and x.requires_grad for x in map(example, node.all_input_nodes))
+    cuts = aten.detach.default in ops or not all(each.grad_enabled for each in trace.dispatches)
+    return (learns and cuts) or any(op._schema.is_mutable for op in ops)
 
 
 def describe_use(use: Step | Node) -> str:
     """Completes "the scores ..."."""
     node = use.node if isinstance(use, Step) else use
-    return "are returned" if node.op == "output" else f"are used by `{name_of(node)}`"
+    return "are returned" if node.op == "output" else f"are used by `{calls.label_of(node)}`"
 
 
 def _reads_only_shape(step: Step) -> bool:

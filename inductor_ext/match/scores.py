@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Layout
+from inductor_ext.match.calls import label_of
 from inductor_ext.match.indexing import Follower
 from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
 from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import name_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 
@@ -68,7 +68,7 @@ def score_of(head: Head, follower: Follower, softmax: Softmax, product: Expr) ->
 
         def operand(x: Any, step: Step = step) -> Expr:
             known = found.get(x) if isinstance(x, Value) else None
-            return known or follower.operand(x, head.layouts[step.output], step.node)
+            return known or follower.operand_of(step, x, head.layouts[step.output])
 
         found[step.output] = (
             found[step.first] if axes.is_view(step) else pointwise.translate(step, operand)
@@ -114,7 +114,7 @@ def _lay_out(reader: Reader, product: Step, steps: list[Step], softmax: Softmax)
         else:
             layout = _merge([layouts[x] for x in scored], step.output.shape)
         if layout is None:
-            raise Declined(f"`{name_of(step.node)}` mixes the axes of the scores")
+            raise Declined(f"`{label_of(step.node)}` mixes the axes of the scores")
         layouts[step.output] = layout
         chain.append(step)
     if softmax.logits not in layouts:

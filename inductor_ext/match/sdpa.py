@@ -21,11 +21,11 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
     args, out = step.args, step.output
     if any(n == 0 for x in step.inputs for n in x.shape):
         raise Declined("a tensor is empty")
-    head_size, training = int(args["query"].shape[-1]), out.fake.requires_grad
+    head_size, training = captures.head_size(args["query"], -1), out.fake.requires_grad
     *lead, rows = (axes.fresh(n) for n in out.shape[:-1])
     columns, features = (
         axes.fresh(args["key"].shape[-2]),
-        (axes.fresh(head_size), axes.fresh(int(out.shape[-1]))),
+        (axes.fresh(head_size), axes.fresh(captures.head_size(out, -1))),
     )
 
     def layout(x: Value, *matrix: Dim) -> Layout:
@@ -45,10 +45,9 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
     scale = captures.number(head_size**-0.5 if args["scale"] is None else args["scale"])
     score = E.score(out.dtype) * (E.cast(scale, E.wide(out.dtype)) * (query.factor * key.factor))
     scores = [*lead, rows, columns]
+    follower = Follower(reader, captures, rows, columns, training)
     if args["attn_mask"] is not None:
-        mask = Follower(reader, captures, rows, columns, training).operand(
-            args["attn_mask"], scores, step.node
-        )
+        mask = follower.operand(args["attn_mask"], scores, step.node)
         score = variants.with_mask(
             score,
             mask
@@ -63,5 +62,5 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
     return Site(
         step.node, step.node, [*lead, rows, features[1]], frame, query, key, value, out.dtype,
         assign_axes(score, frame, captures), dropout=float(args["dropout_p"]), nan_rows=False,
-        from_sdpa=True,
+        checks=[assign_axes(check, frame, captures) for check in follower.checks],
     )  # fmt: skip

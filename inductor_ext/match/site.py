@@ -58,7 +58,8 @@ class Site:
     nan_rows: bool = True
     wipes_nan: bool = False  # a row with a NaN score is zero too
     lse: RowSums | None = None
-    from_sdpa: bool = False
+    # That the indices which were followed are in range, as eager checks.
+    checks: list[Expr] = dataclasses.field(default_factory=list)
 
 
 def choose_frame(

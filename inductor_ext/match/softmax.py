@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from inductor_ext.match import axes
 from inductor_ext.match.reader import Declined, Reader, Step, Value
-from inductor_ext.match.state import example, name_of
+from inductor_ext.match.state import example
 from torch_tiles.score.expr import wide
 
 
@@ -23,11 +23,6 @@ class Softmax:
     sink: Value | None = None
     total: Value | None = None  # the rows' sums, if the division comes after the second product
     lse: Step | None = None  # a `logsumexp` of the logits that is used besides
-
-
-def may_be_softmax(node: Node) -> bool:
-    name = name_of(node)
-    return ("softmax" in name and "log" not in name) or name in ("softmin", "exp", "exp_")
 
 
 class _Reading:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
 
 from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Dim, Layout
+from inductor_ext.match.calls import label_of
 from inductor_ext.match.indexing import Follower
 from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
 from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import name_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 
@@ -30,7 +31,7 @@ class Weighting(NamedTuple):
     """What happens to the probabilities before the second product."""
 
     factor: Expr
-    zeroed: Expr = E.FALSE  # unlike a factor of zero, this wipes a NaN too
+    zeroed: Expr = E.FALSE  # where it is zero by a selection, which wipes a NaN too
     kept: float = 1.0  # by dropout
     wipes_nan: bool = False
 
@@ -83,7 +84,7 @@ def lay_out_tail(tail: Tail, layout: Layout) -> list[Layout]:
     for step, _ in tail.before:
         found = axes.forward(step, layouts[-1])
         if found is None:
-            raise Declined(f"`{name_of(step.node)}` mixes the axes of the probabilities")
+            raise Declined(f"`{label_of(step.node)}` mixes the axes of the probabilities")
         layouts.append(found)
     return layouts
 
@@ -102,6 +103,8 @@ def weighting_of(
         if step.name == "dropout":
             found = found._replace(kept=found.kept * (1 - float(step.args["p"])))
         elif step.name == "nan_to_num" and not step.args["nan"]:
+            if not _is_finite(found.factor):
+                raise Declined("`nan_to_num` follows a factor that may not be finite")
             found = found._replace(wipes_nan=True)
         else:
             operand = functools.partial(_operand, follower, step, probs, layout)
@@ -109,9 +112,25 @@ def weighting_of(
     return found
 
 
+def _is_finite(factor: Expr) -> bool:
+    """Whether it is made of finite constants, by selecting and multiplying."""
+    finite: dict[Expr, bool] = {}
+    for e in E.walk(factor):
+        values = e.args[1:] if e.op == "where" else e.args
+        combines = e.op in ("where", "mul") or (e.op == "div" and e.args[1].is_const)
+        is_whole = e.op == "cast" and not e.args[0].dtype.is_floating_point
+        finite[e] = (
+            math.isfinite(e.value)
+            if e.is_const
+            else is_whole or (combines and all(map(finite.get, values)))
+        )
+        finite[e] &= not (e.op == "div" and e.args[1].value == 0)
+    return finite[factor]
+
+
 def _operand(follower: Follower, step: Step, probs: Value, layout: Layout, x: Any) -> Expr:
     """The probabilities stand in as the score."""
-    return E.score(probs.dtype) if x is probs else follower.operand(x, layout, step.node)
+    return E.score(probs.dtype) if x is probs else follower.operand_of(step, x, layout)
 
 
 def _scaled_by(e: Expr, found: Weighting, step: Step) -> Weighting:
@@ -130,7 +149,9 @@ def _scaled_by(e: Expr, found: Weighting, step: Step) -> Weighting:
         return found._replace(factor=E.apply(e.op, found.factor, other))
     if e.op == "where" and others[1].is_const and others[1].value == 0:
         condition = others[0] if inner is e.args[2] else ~others[0]
-        return found._replace(zeroed=found.zeroed | condition)
+        return found._replace(
+            factor=E.where(condition, 0.0, found.factor), zeroed=found.zeroed | condition
+        )
     raise _cannot_fuse(step)
 
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from inductor_ext import vendor
+from inductor_ext import compat, vendor
 from inductor_ext.match import axes
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.reader import Declined, Reader
+from inductor_ext.match.saved import Saved
 from inductor_ext.match.site import Site
 from inductor_ext.match.state import example
 from inductor_ext.options import Options
@@ -36,8 +37,14 @@ def _log_sum_exp(m: Tensor, l: Tensor) -> Tensor:
 
 class AttentionRewriter:
     def __init__(
-        self, reader: Reader, captures: Captures, emitter: Emitter, options: Options
+        self,
+        reader: Reader,
+        captures: Captures,
+        emitter: Emitter,
+        options: Options,
+        checkpointed: bool,
     ) -> None:
+        self.checkpointed = checkpointed  # then eager too reads the inputs again in the backward
         self.reader, self.captures, self.emitter, self.options = reader, captures, emitter, options
         self._shared: dict[Any, Node] = {}  # tables and tile maps, which layers have in common
 
@@ -49,10 +56,18 @@ class AttentionRewriter:
         token_major = axes.leaves(*wanted_order) == axes.leaves(
             frame.batch, frame.query, frame.heads, frame.group, frame.value_features
         )
+        saved = Saved(self.reader, site.result) if eager.requires_grad else None
         with self.emitter.before(site.result, eager.requires_grad):
-            inputs = Inputs(self.reader, self.captures, self.emitter, site.result, self._shared)
+            inputs = Inputs(
+                self.reader, self.captures, self.emitter, site.result, self._shared,
+                None if self.checkpointed else saved,
+            )  # fmt: skip
+            for check in site.checks:
+                inputs.require(check, frame.shape)
             query, key, value = (
-                rearrange(inputs.fetch(operand.read), operand.layout, dims).to(site.dtype)
+                rearrange(inputs.fetch(operand.read, operand.dtype), operand.layout, dims).to(
+                    site.dtype
+                )
                 for operand, dims in [
                     (site.query, [*frame.score_dims[:3], frame.key_features]),
                     (site.key, [frame.batch, frame.heads, frame.key, frame.key_features]),
@@ -62,8 +77,7 @@ class AttentionRewriter:
             out, lse, fusion = self._attend(site, inputs, query, key, value, token_major)
             out = rearrange(out, [*frame.score_dims[:3], frame.value_features], site.result_layout)
             out = out.to(eager.dtype) if token_major and copied_anyway else stored_like(out, eager)
-            newly_saved = out.requires_grad and not site.from_sdpa
-            if newly_saved and self.reader.writes.may_be_written(eager):
+            if out.requires_grad and inputs.may_change(eager):
                 out = out.neg().neg()  # a copy for the backward's sake; Inductor would drop a clone
             assert out.shape == eager.shape and out.requires_grad <= eager.requires_grad
             if site.lse and lse is not None:
@@ -73,6 +87,12 @@ class AttentionRewriter:
                 )
         self.emitter.replace(site.result, out)
         return fusion
+
+    def _suits_sdpa(self, site: Site) -> bool:
+        """Autocast would narrow its inputs, and if it were recomputed it would drop other keys."""
+        redraws = site.dropout and compat.limits_activation_memory(site.result.graph)
+        narrows = site.dtype != example(site.result).dtype
+        return not (site.sinks or site.lse or site.wipes_nan or redraws or narrows)
 
     def _attend(
         self,
@@ -91,6 +111,7 @@ class AttentionRewriter:
         score = mark_tables(site.score, self.captures)
         if "score" not in masking_of(score).inner.reads:
             raise Declined("a mask replaces every score")
+        inputs.limit_reads([score, *filter(None, [site.weight])], shape)
         program = described = Program(
             inputs.bind(score, shape), site.weight and inputs.bind(site.weight), site.nan_rows
         )
@@ -100,10 +121,10 @@ class AttentionRewriter:
             traced, names = tuple(map(hint, shape)), inputs.tensor_names
             return Fusion(kernel, described, traced, names, inputs.sizes, extras, program.text)
 
-        if self.options.kernels == "auto" and not (site.sinks or site.lse or site.wipes_nan):
-            if plain := vendor.as_sdpa(program, site.dropout, query, key, value):
-                out = F.scaled_dot_product_attention(query, key, value, **plain)
-                return out, None, fusion("PyTorch SDPA")._replace(text="")
+        offered = self.options.kernels == "auto" and self._suits_sdpa(site)
+        if offered and (plain := vendor.as_sdpa(program, site.dropout, query, key, value)):
+            out = F.scaled_dot_product_attention(query, key, value, **plain)
+            return out, None, fusion("PyTorch SDPA")._replace(text="")
         if site.dropout:
             seed = inputs.add(variants.draw_seed(query.device), "seed")
             dropout = variants.dropout(site.dropout, seed, score.dtype)

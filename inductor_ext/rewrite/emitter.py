@@ -19,6 +19,7 @@ from torch.utils._sympy import functions as sym
 from inductor_ext.match.reader import Declined
 from inductor_ext.match.state import dependents_until, example, fake_mode_of
 
+ASSERT = torch.ops.aten._assert_async.msg  # the one call that is emitted for its effect alone
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ARITHMETIC = {
     sympy.Add: operator.add,
@@ -87,19 +88,25 @@ class Emitter(TorchFunctionMode):
             self._position.prepend(node)
         self.replace(old, new)
 
-    def snapshot(self, node: Node, reader: Node) -> Tensor:
-        """A copy of the tensor from just before `reader`."""
-        position, self._position = self._position, reader
-        copy = self.tensor(node).clone()
-        self._position = position
-        return copy
+    @contextlib.contextmanager
+    def earlier(self, node: Node) -> Iterator[None]:
+        """Emit in front of `node` for a while."""
+        position, self._position = self._position, node
+        try:
+            yield
+        finally:
+            self._position = position
+
+    def paused(self) -> contextlib.AbstractContextManager[Any]:
+        """Emit nothing for a while."""
+        return torch.overrides._pop_mode_temporarily()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         parts = result if isinstance(result, tuple | list) else [result]
-        if any(isinstance(x, Tensor) for x in parts):
+        if function is ASSERT or any(isinstance(x, Tensor) for x in parts):
             args, kwargs = torch.fx.node.map_aggregate((args, kwargs or {}), self._argument)
             name = function.__name__
             if name == "__getitem__":

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext.match import state
-from inductor_ext.match.state import example, is_plain, name_of
+from inductor_ext.match import calls, modes
+from inductor_ext.match.state import example, is_plain, tensors_in
+from inductor_ext.match.writes import Writes
 from inductor_ext.rewrite.emitter import Emitter
 
 
@@ -77,23 +78,24 @@ def _encoder_layer(
     return x
 
 
-_BODIES: dict[str, Callable[..., Any]] = {
-    "multi_head_attention_forward": _functional,
-    "_native_multi_head_attention": _native,
-    "_transformer_encoder_layer_fwd": _encoder_layer,
-}
+_BODIES: list[tuple[calls.Functions, Callable[..., Any]]] = [
+    (calls.Functions(F.multi_head_attention_forward), _functional),
+    (calls.Functions(*calls.spellings("_native_multi_head_attention")), _native),
+    (calls.Functions(*calls.spellings("_transformer_encoder_layer_fwd")), _encoder_layer),
+]
 
 
-def inline_multihead_attention(graph: Graph, outer: state.Autocasts) -> None:
-    calls = [node for node in graph.nodes if name_of(node) in _BODIES and _can_inline(node)]
-    if not calls:
+def inline_multihead_attention(graph: Graph, outer: modes.Autocasts) -> None:
+    found = [(n, body) for n in graph.nodes for functions, body in _BODIES if n in functions]
+    if not found:
         return
-    autocasts, emitter = state.autocasts_by_node(graph, outer), Emitter(graph)
-    for call in calls:
+    autocasts, emitter = modes.autocasts_by_node(graph, outer), Emitter(graph)
+    writes = Writes(graph)
+    for call, body in [pair for pair in found if _can_inline(pair[0], writes)]:
         training = tree_leaves(example(call))[0].requires_grad
-        with state.autocasting(autocasts[call]), emitter.before(call, training):
+        with modes.autocasting(autocasts[call]), emitter.before(call, training):
             args, kwargs = torch.fx.map_arg((call.args, call.kwargs), emitter.tensor)
-            result = _BODIES[name_of(call)](*args, **kwargs)
+            result = body(*args, **kwargs)
         pairs = (
             [(call, result)]
             if isinstance(result, Tensor)
@@ -107,14 +109,16 @@ def inline_multihead_attention(graph: Graph, outer: state.Autocasts) -> None:
                         n if n is not old else None if new is None else emitter.node(new)
                     ),  # type: ignore[misc]
                 )
+            if new is not None:  # in-place ops and the caller know the result by its storage
+                emitter.node(new).meta["example_value"] = example(old)
             graph.erase_node(old)
         if not call._erased:
             graph.erase_node(call)
 
 
-def _can_inline(call: Node) -> bool:
-    tensors = [x for x in map(example, call.all_input_nodes) if isinstance(x, Tensor)]
-    unpacked = isinstance(example(call), Tensor) or all(
-        user.target is operator.getitem for user in call.users
-    )
-    return state.is_builtin(call) and unpacked and all(map(is_plain, tensors))
+def _can_inline(call: Node, writes: Writes) -> bool:
+    single = isinstance(example(call), Tensor)
+    if not single and not all(user.target is operator.getitem for user in call.users):
+        return False
+    tensors = tensors_in([example(n) for n in (call, *call.all_input_nodes)])
+    return all(is_plain(x) and not writes.is_reshaped(x) for x in tensors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from inductor_ext.compat import stream_of
+from inductor_ext.match import axes, calls
 from inductor_ext.match.captures import Captures, Read
-from inductor_ext.match.find import PRODUCT_NAMES
 from inductor_ext.match.reader import Reader
-from inductor_ext.match.state import example, name_of
-from inductor_ext.rewrite.emitter import Emitter
+from inductor_ext.match.saved import Saved
+from inductor_ext.match.state import example, is_dense, storage_of
+from inductor_ext.rewrite.emitter import ASSERT, Emitter
+from inductor_ext.rewrite.snapshot import snapshot
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import Program
@@ -31,29 +33,102 @@ class Inputs:
         emitter: Emitter,
         position: Node,
         tables: dict[Any, Node],
+        saved: Saved | None,
     ) -> None:
+        self.saved = saved  # by eager; None if no backward will read the op's inputs later
         self.reader, self.captures, self.emitter = reader, captures, emitter
         self.position, self.device = position, example(position).device
         self.tables = tables  # shared by the graph's sites
         self.tensors: list[Tensor] = []
         self.sizes: list[int] = []
         self.tensor_names: list[str] = []
+        self._named: dict[str, Node] = {}
         self._slots: dict[Any, int] = {}
+        self._extents: dict[int, list[int | None]] = {}
 
     def another(self) -> Inputs:
-        return Inputs(self.reader, self.captures, self.emitter, self.position, self.tables)
+        return Inputs(
+            self.reader, self.captures, self.emitter, self.position, self.tables, self.saved
+        )
 
-    def fetch(self, read: Read) -> Tensor:
+    def may_change(self, x: Tensor) -> bool:
+        """Whether eager would let this tensor be written between the site and its backward."""
         writes = self.reader.writes
-        node = self.emitter.replaced.get(read.node, read.node)
-        if writes.before(*read) != writes.before(read.node, self.position):
-            return self.emitter.snapshot(node, read.reader)
-        return self.emitter.tensor(node)
+        exposed = writes.is_callers(x) or writes.is_written_after(x, self.position)
+        with self.emitter.paused():
+            return bool(self.saved and exposed and not self.saved.includes(x))
+
+    def fetch(
+        self, read: Read, dtype: torch.dtype | None = None, extents: Sequence[int | None] = ()
+    ) -> Tensor:
+        """The tensor as it was read, and as the backward will still find it.
+
+        Nothing past `extents` is needed of it.
+        """
+        writes, eager = self.reader.writes, example(read.node)
+        version = writes.before(read.node, read.reader)
+        overwritten = version != writes.before(read.node, self.position)
+        converts = dtype not in (None, eager.dtype)
+
+        def tensor() -> Tensor:
+            x = self.emitter.tensor(self.emitter.replaced.get(read.node, read.node))
+            return x.detach() if read.detached else x
+
+        def copy() -> Tensor:
+            x = tensor()
+            if converts:
+                return x.to(dtype)
+            for dim, extent in enumerate(extents):
+                if extent is not None and not axes.equal(extent, x.shape[dim]):
+                    x = x.narrow(dim, 0, extent)
+            return snapshot(x) if torch.is_grad_enabled() else x.clone()
+
+        if overwritten:
+            with self.emitter.earlier(read.reader):
+                return copy()
+        if converts:
+            return copy()
+        with self.emitter.paused():
+            source = self._before_clones(read.node)
+        if not self.may_change(example(source)):
+            return tensor()
+        return self.shared((read.node, version, read.detached, str(extents)), copy)
+
+    def _before_clones(self, node: Node) -> Node:
+        """Inductor drops a copy that keeps the strides, and would save its source instead."""
+        value = self.reader.value(node)
+        while (step := self.reader.step(value)) and axes.is_view(step):
+            source = step.first
+            if step.name == "clone" and str(source.fake.stride()) != str(value.fake.stride()):
+                break
+            if source.is_result and self.reader.writes.is_callers(source.fake):
+                return source.node
+            value = source
+        return node
+
+    def require(self, condition: Expr, shape: list[int]) -> None:
+        """Raise at run time unless it holds at all positions. Layers share the check."""
+
+        def check() -> Tensor:
+            by_lag = condition.is_square and depends_on_lag_alone(condition)
+            content, _, sizes = self._table_layout(condition, shape, by_lag)
+            holds = self.tabulate(content, sizes, saves=False).all()
+            ASSERT(holds, "index out of range in a mask or bias of attention")
+            return holds
+
+        self.shared((condition, str(shape)), check)
 
     def add(self, tensor: Tensor, name: str) -> int:
         self.tensors.append(tensor if tensor.device == self.device else tensor.to(self.device))
         self.tensor_names.append(name)
         return len(self.tensors) - 1
+
+    def limit_reads(self, roots: Sequence[Expr], shape: list[int]) -> None:
+        """Note how far these, which are all that the op reads, reach into each capture."""
+        for e in E.walk(*roots):
+            if e.op in E.LOADS:
+                reach = [shape[E.AXES.index(i)] if i in E.AXES else None for i in e.args]
+                self._extents[e.value] = [] if e.value in self._extents else reach
 
     def bind(self, root: Expr, shape: list[int] | None = None) -> Expr:
         """Given the scores' `shape`, learned and relative-position reads become tables."""
@@ -79,34 +154,39 @@ class Inputs:
         source = self.captures.tensors[e.value]
         if e.value not in self._slots:
             tensor = (
-                self.fetch(source)
+                self.fetch(source, extents=self._extents.get(e.value, ()))
                 if isinstance(source, Read)
-                else torch.scalar_tensor(source, dtype=e.dtype, device=self.device)
+                else self._scalar(source, e.dtype)
             )
             self._slots[e.value] = self.add(tensor, self._name(e))
         return E.load(self._slots[e.value], e.args, e.dtype, e.op)
 
+    def _scalar(self, x: torch.SymFloat, dtype: torch.dtype) -> Tensor:
+        """As a product: AOTAutograd would specialise on the argument of `scalar_tensor`."""
+        return self.shared(str(x), lambda: torch.ones((), dtype=dtype, device=self.device).mul(x))
+
     def _name(self, load: Expr) -> str:
-        """Of the user's variable, or of the nearest one that the tensor was made from."""
+        """Of the user's variable, or of the nearest one that the tensor was computed from, with
+        a prime. Tensors that would share a name get further primes."""
         source = self.captures.tensors[load.value] if load.op in E.LOADS else None
         if not isinstance(source, Read):
             return "computed"
         node = source.node
         while (
-            name_of(node)
-            and node.name.startswith(name_of(node))
+            (label := calls.label_of(node))
+            and node.name.startswith(label)
             and node.all_input_nodes
-            and name_of(node) not in PRODUCT_NAMES
+            and node not in calls.PRODUCT
         ):
             node = node.all_input_nodes[0]
-        name = node.name
-        return (
-            name.removeprefix("l_")
-            .removeprefix("kwargs_")
-            .split("parameters_")[-1]
-            .split("buffers_")[-1]
-            .strip("_")
-        )
+        name = node.name.removeprefix("l_").removeprefix("kwargs_")
+        name = name.split("parameters_")[-1].split("buffers_")[-1].strip("_")
+        origin = example(node)
+        if not is_dense(origin) or storage_of(origin) != storage_of(example(source.node)):
+            name += "'"
+        while self._named.setdefault(name, source.node) is not source.node:
+            name += "'"
+        return name
 
     def _as_table(self, e: Expr, shape: list[int]) -> Expr | None:
         core = E.without_casts(e)
@@ -116,23 +196,29 @@ class Inputs:
         )
         is_bucket = e.op == "cast" and e.dtype == torch.int64 and not e.reads & {"score", *E.LOADS}
         by_lag = (is_bias or is_bucket) and e.is_square and depends_on_lag_alone(e)
-        learned = isinstance(source, Read) and example(source.node).requires_grad
+        learned = isinstance(source, Read) and _is_learned(source)
         if not by_lag and not (learned and e is core and torch.is_grad_enabled()):
             return None
+        content, index, sizes = self._table_layout(e, shape, by_lag)
+        table = self.tabulate(content, sizes).to(e.dtype)
+        return E.load(self.add(table, self._name(core)), map(self.bind, index), e.dtype, "table")
+
+    def _table_layout(
+        self, e: Expr, shape: list[int], by_lag: bool
+    ) -> tuple[Expr, list[Expr], list[int]]:
+        """What a table of `e` holds, the index that reads it, and its sizes."""
         index = [axis if axis.op in e.reads else E.ZERO for axis in E.AXES]
         sizes = [1 if i is E.ZERO else n for i, n in zip(index, shape)]
-        content = e
-        if by_lag:
-            last_row = self.captures.number(shape[2] - 1)
-            content = E.substitute(e, {E.Q: last_row})
-            index[2:], sizes[2:] = (
-                [E.ZERO, E.lag(self.bind(last_row))],
-                [1, shape[2] + shape[3] - 1],
-            )
-        table = self.tabulate(content, sizes).to(e.dtype)
-        return E.load(self.add(table, self._name(core)), index, e.dtype, "table")
+        if not by_lag:
+            return e, index, sizes
+        last_row = self.captures.number(shape[2] - 1)
+        return (
+            E.substitute(e, {E.Q: last_row}),
+            [*index[:2], E.ZERO, E.lag(last_row)],
+            [*sizes[:2], 1, shape[2] + shape[3] - 1],
+        )
 
-    def tabulate(self, content: Expr, shape: list[int]) -> Tensor:
+    def tabulate(self, content: Expr, shape: list[int], saves: bool = True) -> Tensor:
         sources = [self.captures.tensors[e.value] for e in E.walk(content) if e.op in E.LOADS]
         # A table may be a view of its source, so it can't be shared across a write.
         writes = [
@@ -141,11 +227,12 @@ class Inputs:
 
         def make() -> Tensor:
             inner = self.another()
+            inner.saved = self.saved if saves else None
             text = Program(inner.bind(content)).text
             tensors = inner.tensors or [torch.empty(0, device=self.device)]
             return torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape)
 
-        return self.shared((content, str(shape), torch.is_grad_enabled(), *writes), make)
+        return self.shared((content, str(shape), torch.is_grad_enabled(), saves, *writes), make)
 
     def shared(self, key: Any, make: Callable[[], Tensor]) -> Tensor:
         """What an earlier site of the graph made under this key, or else what `make` makes."""
@@ -154,6 +241,10 @@ class Inputs:
         if found is None or found._erased or found > self.position:
             found = self.tables[key] = self.emitter.node(make())
         return self.emitter.tensor(found)
+
+
+def _is_learned(read: Read) -> bool:
+    return example(read.node).requires_grad and not read.detached
 
 
 def mark_tables(root: Expr, captures: Captures) -> Expr:
@@ -165,7 +256,7 @@ def mark_tables(root: Expr, captures: Captures) -> Expr:
             return e
         computed_per_head = source.node.op != "placeholder" and any(i is E.H for i in e.args)
         looked_up = any(i.is_square for i in e.args)
-        is_bias = example(source.node).requires_grad or computed_per_head or looked_up
+        is_bias = _is_learned(source) or computed_per_head or looked_up
         return E.load(e.value, e.args, e.dtype, "table") if is_bias else e
 
     return E.transform(root, mark)

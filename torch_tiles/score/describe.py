@@ -12,7 +12,7 @@ _LONGEST = 400
 
 
 def describe(root: Expr, captures: Sequence[str] = (), sizes: Sequence[str] = ()) -> str:
-    """Casts are left out. `captures` and `sizes` name the slots."""
+    """Casts are left out, unless they drop a fraction. `captures` and `sizes` name the slots."""
     text: dict[Expr, str] = {}
     infix: dict[Expr, str | None] = {}
 
@@ -25,7 +25,9 @@ def describe(root: Expr, captures: Sequence[str] = (), sizes: Sequence[str] = ()
     for e in E.walk(root):
         args = ", ".join(text[arg] for arg in e.args)
         infix[e] = symbol = OPERATIONS[e.op].symbol if e.op in OPERATIONS else None
-        if e.op in ("cast", "narrow"):
+        if e.op == "cast" and e.args[0].dtype.is_floating_point and not e.dtype.is_floating_point:
+            line = f"int({args})"
+        elif e.op in ("cast", "narrow"):
             line, infix[e] = args, infix[e.args[0]]
         elif e.is_const:
             line = f"{e.value:.4g}" if e.dtype.is_floating_point else str(e.value)

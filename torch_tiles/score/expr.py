@@ -20,6 +20,7 @@ HALVES = (torch.float16, torch.bfloat16)
 LOADS = ("load", "table")  # a table is known to hold no mask, and may receive a gradient
 MAX_INDEX = 2**28  # on positions and sizes, so that sums of a few still fit 32 bits
 NARROW_BELOW = -3e4
+_MOST_CHOICES = 16  # arithmetic is repeated for each, and nesting can double them at each level
 
 Number = bool | int | float
 
@@ -27,13 +28,24 @@ Number = bool | int | float
 class Expr:
     """One value for each (b, h, q, k). Equal expressions are the same object."""
 
-    __slots__ = ("__weakref__", "args", "bound", "depth", "dtype", "op", "reads", "value")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "bound",
+        "choices",
+        "depth",
+        "dtype",
+        "op",
+        "reads",
+        "value",
+    )
     op: str
     args: tuple[Expr, ...]
     dtype: torch.dtype
     value: Any  # a constant, the slot of a capture or size, or the dtype to narrow to
     reads: frozenset[str]  # the leaves and kinds of load beneath it
     bound: float  # on the magnitude of an integer
+    choices: float  # how many constants it selects among; infinite if it is anything else
     depth: int
 
     @property
@@ -54,8 +66,12 @@ class Expr:
         return torch.int32 if self.dtype == torch.int64 and self.bound < 2**31 else self.dtype
 
     def __repr__(self) -> str:
-        parts = self.args if self.value is None else (self.value, *self.args)
-        return f"{self.op}({', '.join(map(repr, parts))})"
+        return self._shown(6)
+
+    def _shown(self, levels: int) -> str:
+        """Cut short, since shared operands would be written out exponentially often."""
+        parts = [arg._shown(levels - 1) if levels else "..." for arg in self.args]
+        return f"{self.op}({', '.join([repr(self.value)] * (self.value is not None) + parts)})"
 
     def __add__(self, other: Expr | Number) -> Expr:
         return apply("add", self, other)
@@ -117,7 +133,9 @@ def node(op: str, args: tuple[Expr, ...], dtype: torch.dtype, value: Any = None)
     own = {"q", "k"} if op == "lag" else {op} if op in LOADS or not args else set()
     new.reads = frozenset(own - {"const"}).union(*(arg.reads for arg in args))
     new.depth = 1 + max((arg.depth for arg in args), default=0)
-    new.bound = _bound(new)
+    new.bound = bound if (bound := _bound(new)) <= 2**64 else math.inf
+    arms = sum(arm.choices for arm in args[1:]) if op == "where" else math.inf
+    new.choices = 1 if op == "const" else arms if arms <= _MOST_CHOICES else math.inf
     key = (op, args, dtype, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
     with _interning:
         return _interned.setdefault(key, new)
@@ -208,7 +226,7 @@ def rounded(x: Expr, dtype: torch.dtype) -> Expr:
 
 
 def _is_choice(e: Expr) -> bool:
-    return e.op == "where" and all(arm.is_const or _is_choice(arm) for arm in e.args[1:])
+    return e.op == "where" and e.choices < math.inf
 
 
 def cast(x: Expr, dtype: torch.dtype) -> Expr:
@@ -264,6 +282,11 @@ def _simplify_where(condition: Expr, a: Expr, b: Expr) -> Expr | None:
     return None
 
 
+def is_moderate(factor: Expr) -> bool:
+    """A constant that can be merged with another such, since neither takes a score out of range."""
+    return factor.is_const and 1e-6 < abs(factor.value) < 1e6
+
+
 _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floordiv": 1}
 
 
@@ -289,9 +312,7 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr | Non
     ):
         return first.args[0] + (first.args[1].value + last.value)
     scales_twice = op == first.op == "mul" and first.args[0].op == "score"
-    if scales_twice and all(
-        x.is_const and 1e-6 < abs(x.value) < 1e6 for x in (first.args[1], last)
-    ):
+    if scales_twice and is_moderate(first.args[1]) and is_moderate(last):
         return first.args[0] * (first.args[1].value * last.value)
     if op == "mul" and last is ZERO:
         return ZERO

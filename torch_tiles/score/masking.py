@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +18,7 @@ _WEAKEST = -6e4  # a fill must still be this low after any scaling
 _LIFTING = 1e8  # an addend this large may cancel a fill
 _OUT_OF_REACH = -1e20  # but not one this low
 _LEAST_SCALE = 2**-10  # a tensor that scales a fill must be this large for it to hide still
+_MOST_GAINS = 8  # that one expression is searched at; shared ones can have exponentially many
 
 
 class Masking(NamedTuple):
@@ -46,7 +48,7 @@ def _joined(inner: Expr, *parts: Masking) -> Masking:
 
 @functools.lru_cache(1024)
 def masking_of(score: Expr) -> Masking:
-    return _peel(score, 1.0)
+    return _Search().peel(score, 1.0)
 
 
 def _fill_level(e: Expr, gain: float) -> float | None:
@@ -60,47 +62,70 @@ def _fill_level(e: Expr, gain: float) -> float | None:
     return None
 
 
-@functools.lru_cache(4096)
-def _peel(e: Expr, gain: float) -> Masking:
+class _Search:
+    """Remembers what one score's expressions gave at each gain."""
+
+    def __init__(self) -> None:
+        self._found: dict[Any, dict[float, Any]] = {}
+
+    def peel(self, e: Expr, gain: float) -> Masking:
+        return self._once(_peel, e, gain) or _joined(e)
+
+    def lifts(self, e: Expr, gain: float) -> Expr:
+        return self._once(_lifts, e, gain) or E.TRUE
+
+    def _once(self, rule: Callable[..., Any], e: Expr, gain: float) -> Any:
+        by_gain = self._found.setdefault((rule, e), {})
+        if gain not in by_gain and len(by_gain) < _MOST_GAINS:
+            by_gain[gain] = rule(self, e, gain)
+        return by_gain.get(gain)
+
+
+def _peel(search: _Search, e: Expr, gain: float) -> Masking:
     """The masks in `e`, which reaches the logit multiplied by `gain`."""
     last = e.args[-1] if e.args else e
     if e.op == "where" and "score" not in e.args[0].reads:
         condition, a, b = e.args
         for visible, kept, fill in ((condition, a, b), (~condition, b, a)):
             if (level := _fill_level(fill, gain)) is not None:
-                rest = _peel(kept, gain)
+                rest = search.peel(kept, gain)
                 return _joined(rest.inner, Masking(visible, visible, kept, level / 2), rest)
             is_scalar = fill.reads == {"load"} and "score" in kept.reads
             if is_scalar and (level := _loaded_level(fill, gain)) is not None:
-                shown, rest = visible | ~(fill * gain <= level), _peel(kept, gain)
+                shown, rest = visible | ~(fill * gain <= level), search.peel(kept, gain)
                 return _joined(rest.inner, Masking(shown, visible, kept, level / 2, False), rest)
     if e.op in ("add", "sub"):
         addends = (e.args[0], gain), (last, gain if e.op == "add" else -gain)
-        left, right = (_unless_lifted(_peel(*a), *b) for a, b in (addends, addends[::-1]))
+        left, right = (
+            _unless_lifted(search, search.peel(*a), *b) for a, b in (addends, addends[::-1])
+        )
         return _joined(E.apply(e.op, left.inner, right.inner), left, right)
     if _may_hold_fills(e) and (level := _loaded_level(e, gain)) is not None:
         return Masking(
             ~(e * gain <= level), E.apply("eq", e, 0.0), E.const(0.0, e.dtype), level / 2
         )
     if e.op == "mul" and last.has_loads and last.reads.isdisjoint({"score", "q", "k"}):
-        rest = _peel(e.args[0], gain * _LEAST_SCALE)
+        rest = search.peel(e.args[0], gain * _LEAST_SCALE)
         if rest.hides:
             visible = rest.visible | ~(last >= _LEAST_SCALE)
             return rest._replace(visible=visible, inner=rest.inner * last)
     if e.op == "mul" and last.is_const and 0 < abs(last.value) < math.inf:
-        rest = _peel(e.args[0], gain * last.value)
+        rest = search.peel(e.args[0], gain * last.value)
         base, factor = split_factor(rest.inner)
-        return rest._replace(inner=base * (factor * last.value))
+        merges = (
+            base is not rest.inner and E.is_moderate(rest.inner.args[1]) and E.is_moderate(last)
+        )
+        return rest._replace(inner=base * (factor * last.value) if merges else rest.inner * last)
     if e.op == "cast" and last.dtype.is_floating_point:
-        rest = _peel(last, gain)
+        rest = search.peel(last, gain)
         return rest._replace(inner=E.cast(rest.inner, e.dtype))
     if e.op == "narrow":
-        rest = _peel(last, gain)
+        rest = search.peel(last, gain)
         # A table may hold a fill after all, and float16 keeps too few bits to ignore that.
         needed = e.value == torch.float16 and rest.inner.has_loads
         return rest._replace(inner=E.narrow(rest.inner, e.value) if needed else rest.inner)
     if e.op == "maximum" and gain > 0 and (level := _fill_level(last, gain)) is not None:
-        rest = _peel(e.args[0], gain)
+        rest = search.peel(e.args[0], gain)
         inner = E.apply("maximum", rest.inner, last) if rest.inner.has_loads else rest.inner
         return rest._replace(inner=inner, dead_below=max(rest.dead_below, level / 2))
     return _joined(e)
@@ -113,26 +138,29 @@ def _loaded_level(e: Expr, gain: float) -> float | None:
     return level if level <= _WEAKEST else None
 
 
-def _unless_lifted(masking: Masking, addend: Expr, gain: float) -> Masking:
+def _unless_lifted(search: _Search, masking: Masking, addend: Expr, gain: float) -> Masking:
     """Another mask that is added may cancel a finite fill."""
     if not masking.hides or masking.dead_below < _OUT_OF_REACH:
         return masking
-    lifted = _lifts(addend, gain)
+    lifted = search.lifts(addend, gain)
     if lifted is E.FALSE:
         return masking
     return masking._replace(visible=masking.visible | lifted, absorbs=False)
 
 
-def _lifts(e: Expr, gain: float) -> Expr:
+def _lifts(search: _Search, e: Expr, gain: float) -> Expr:
     if e.is_const or _may_hold_fills(e):
         return e * gain >= _LIFTING
     if e.op == "where" and "score" not in e.args[0].reads:
-        return E.where(e.args[0], *(_lifts(arm, gain) for arm in e.args[1:]))
+        return E.where(e.args[0], *(search.lifts(arm, gain) for arm in e.args[1:]))
     if e.op in ("add", "sub"):
-        return _lifts(e.args[0], gain) | _lifts(e.args[1], gain if e.op == "add" else -gain)
-    return _lifts(e.args[0], gain) if e.op == "narrow" else E.FALSE
+        return search.lifts(e.args[0], gain) | search.lifts(
+            e.args[1], gain if e.op == "add" else -gain
+        )
+    return search.lifts(e.args[0], gain) if e.op == "narrow" else E.FALSE
 
 
+@functools.lru_cache(4096)
 def _may_hold_fills(e: Expr) -> bool:
     """Whether only its data can tell if this addend is a mask."""
     if e.dtype in E.HALVES or e.reads & {"score", "table"} or not {"k", "load"} <= e.reads:
@@ -151,6 +179,7 @@ def split_factor(e: Expr) -> tuple[Expr, float]:
     return e, 1.0
 
 
+@functools.lru_cache(4096)
 def slope(e: Expr) -> float | None:
     """The constant c for which `e` is c * score plus terms that don't read the score."""
     if "score" not in e.reads or e.op == "score":

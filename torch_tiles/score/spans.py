@@ -13,6 +13,7 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 
 _VAST = 2**60  # past any position, with room left for a few sums
+_INT64 = torch.iinfo(torch.int64)
 
 
 class Span(NamedTuple):
@@ -43,16 +44,22 @@ def _span_of(score: Expr, axis: Expr) -> Span | None:
     return solve(masking.visible, axis) if masking.visible is masking.unmasked else None
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(4096)
 def solve(predicate: Expr, axis: Expr) -> Span | None:
     """Exactly where `predicate` holds along `axis`; None if that may be more than one span."""
     try:
-        return _solve(predicate, axis)
+        return _solve_once(predicate, axis)
     except _Unsolvable:
         return None
 
 
 def _solve(p: Expr, axis: Expr) -> Span:
+    if (span := solve(p, axis)) is None:
+        raise _Unsolvable
+    return span
+
+
+def _solve_once(p: Expr, axis: Expr) -> Span:
     if axis.op not in p.reads:
         return Span() if p is E.TRUE else Span(stop=E.where(p, E.const(E.MAX_INDEX), 0))
     if p.op == "not" and p.args[0].op in ("and", "or"):
@@ -111,7 +118,45 @@ def linear_terms(e: Expr) -> tuple[dict[Expr, int], int]:
 
 
 def _less(a: Expr, b: Expr, strictly: bool, axis: Expr) -> Span:
-    """Where a <= b, or a < b."""
+    """Where a <= b, or a < b. Terms may only change sides where no sum wraps."""
+    if a.bound + b.bound < _VAST:
+        return _linear(a, b, strictly, axis)
+    moves_left = axis.op in a.reads
+    moving, fixed = (a, b) if moves_left else (b, a)
+    if axis.op in fixed.reads:
+        raise _Unsolvable
+    if moving.bound < _VAST:  # as with `sys.maxsize` for no limit
+        fixed = _clamped(fixed, _VAST)
+        return _linear(*((moving, fixed) if moves_left else (fixed, moving)), strictly, axis)
+    terms, _ = linear_terms(moving)
+    step = terms.pop(axis, 0)
+    if fixed.bound >= _VAST // 2 or abs(step) != 1 or any(axis.op in x.reads for x in terms):
+        raise _Unsolvable
+    first = E.substitute(moving, {axis: E.ZERO})
+    if not moves_left:  # `~x` reverses the order of all integers
+        first, fixed, step = ~first, ~fixed, -step
+    return _wrapping(first, step, fixed - int(strictly))
+
+
+def _clamped(x: Expr, most: int) -> Expr:
+    return x if x.bound <= most else E.apply("minimum", E.apply("maximum", x, -most), most)
+
+
+def _wrapping(first: Expr, step: int, limit: Expr) -> Span:
+    """Where `first + step * position <= limit`. Near either end of the integers, the sum is on
+    one side of the limit until it wraps, and on the other from there on."""
+    near = _clamped(first, _VAST)
+    if step > 0:
+        wraps, room = first > _VAST, _INT64.max - E.apply("maximum", first, _VAST)
+    else:
+        wraps, room = first < -_VAST, E.apply("minimum", first, -_VAST) - _INT64.min
+    wrapped = E.apply("minimum", room, E.MAX_INDEX) + 1
+    if step > 0:
+        return Span(E.where(wraps, wrapped, 0), E.where(wraps, E.MAX_INDEX, limit - near + 1))
+    return Span(near - limit, E.where(wraps, wrapped, E.MAX_INDEX))
+
+
+def _linear(a: Expr, b: Expr, strictly: bool, axis: Expr) -> Span:
     terms, constant = linear_terms(a - b)
     moving = [term for term in terms if axis.op in term.reads]
     if len(moving) != 1:
@@ -120,8 +165,6 @@ def _less(a: Expr, b: Expr, strictly: bool, axis: Expr) -> Span:
     coefficient = terms.pop(term)
     sign = -1 if coefficient > 0 else 1
     rest = _total(terms, constant + strictly, sign)
-    if a.bound + b.bound >= _VAST:  # as with `sys.maxsize` for no limit
-        rest = _saturated(rest, *(_coarse(side, axis) for side in (a, b)[::sign]))
     if coefficient > 0:
         return _at_most(term, rest // coefficient, axis)
     return _at_least(term, (rest - (coefficient + 1)) // -coefficient, axis)
@@ -131,24 +174,11 @@ def _total(terms: dict[Expr, int], constant: int, sign: int = 1) -> Expr:
     return sum((x * (sign * c) for x, c in terms.items()), E.const(sign * constant))
 
 
-def _coarse(side: Expr, axis: Expr) -> Expr:
-    """A quarter of what does not move along the axis. Two of these subtract without overflow."""
-    terms, constant = linear_terms(side)
-    return _total({x: c for x, c in terms.items() if axis.op not in x.reads}, constant) // 4
-
-
-def _saturated(difference: Expr, a: Expr, b: Expr) -> Expr:
-    return E.where(a - b > _VAST // 4, _VAST, E.where(b - a > _VAST // 4, -_VAST, difference))
-
-
 def _undivided(term: Expr, limit: Expr) -> Expr:
     """The least numerator at which `term`, a quotient, reaches `limit`."""
     if term.op != "floordiv" or not term.args[1].is_const or not 0 < term.args[1].value < _VAST:
         raise _Unsolvable
-    most = _VAST // term.args[1].value
-    if limit.bound > most:
-        limit = E.apply("minimum", E.apply("maximum", limit, -most), most)
-    return limit * term.args[1].value
+    return _clamped(limit, _VAST // term.args[1].value) * term.args[1].value
 
 
 def _at_most(term: Expr, limit: Expr, axis: Expr) -> Span:
@@ -173,7 +203,9 @@ def depends_on_lag_alone(e: Expr) -> bool:
     if e.reads.isdisjoint("qk") or e.op == "lag":
         return True
     if e.op in ("lt", "le", "eq", "ne") and e.args[0].dtype == torch.int64:
-        return depends_on_lag_alone(e.args[0] - e.args[1])
+        difference = e.args[0] - e.args[1]
+        if difference.bound <= _INT64.max:
+            return depends_on_lag_alone(difference)
     if e.dtype != torch.int64 or e.op not in ("add", "sub", "mul", "q", "k"):
         return all(map(depends_on_lag_alone, e.args))
     terms, _ = linear_terms(e)

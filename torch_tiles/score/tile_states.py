@@ -16,6 +16,7 @@ from torch_tiles.score.masking import masking_of
 
 TILE = 64
 SKIPPED, PARTIAL, FULL = range(3)
+_INT64 = torch.iinfo(torch.int64)
 
 
 @functools.lru_cache(1024)
@@ -40,7 +41,23 @@ def _interval(e: Expr) -> tuple[Expr, Expr]:
         return e, e
     exact = all(arg.dtype in (torch.bool, torch.int64) for arg in e.args)
     bounds = _propagate(e) if e.is_square and exact else None
+    if bounds and e.dtype == torch.int64 and e.bound > _INT64.max:
+        safe = _cannot_wrap(e)
+        bounds = E.where(safe, bounds[0], _INT64.min), E.where(safe, bounds[1], _INT64.max)
     return bounds or (E.node("tile_min", (e,), e.dtype), E.node("tile_max", (e,), e.dtype))
+
+
+def _cannot_wrap(e: Expr) -> Expr:
+    """Whether a tile's operands are so small that the last operation of `e` stays in range."""
+    if e.op in ("minimum", "maximum") or (e.op == "floordiv" and e.args[1].value != -1):
+        return E.TRUE
+    limit = _INT64.max // (abs(e.args[1].value) if e.op == "mul" else 2)
+    safe = E.TRUE
+    for arg in e.args[:1] if e.op == "mul" else e.args:
+        if arg.bound > limit:
+            low, high = _interval(arg)
+            safe = safe & (low >= -limit) & (high <= limit)
+    return safe
 
 
 def _propagate(e: Expr) -> tuple[Expr, Expr] | None:

@@ -1,0 +1,100 @@
+"""Which function a node calls, by identity: anyone may name a function `softmax` or `linear`."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import types
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Graph, GraphModule, Node
+
+from inductor_ext import compat
+
+aten = torch.ops.aten
+_WRITTEN_IN_C = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+def callee(node: Node) -> Any:
+    """The function or tensor method that the node calls, if any."""
+    if node.op == "call_method":
+        return getattr(Tensor, str(node.target), None)
+    return node.target if node.op == "call_function" else None
+
+
+class Functions:
+    """A set of functions, for `node in functions`. An ATen op stands for all its overloads."""
+
+    def __init__(self, *functions: Any) -> None:
+        self._by_id = {id(function): function for function in functions}
+
+    def __contains__(self, node: Node) -> bool:
+        function = callee(node)
+        is_overload = isinstance(function, OpOverload)
+        return id(function.overloadpacket if is_overload else function) in self._by_id
+
+
+def spellings(*names: str) -> list[Any]:
+    """PyTorch's functions, methods and ops of these names."""
+    homes = (torch, torch.special, F, Tensor, aten)
+    return [getattr(home, name) for home in homes for name in names if hasattr(home, name)]
+
+
+SDPA = Functions(*spellings("scaled_dot_product_attention"), compat.NATIVE_SDPA)
+DROPOUT = Functions(*spellings("dropout", "dropout_"))
+SOFTMAX = Functions(
+    *spellings("softmax", "_softmax", "_safe_softmax", "special_softmax", "softmin")
+)
+EXP = Functions(*spellings("exp", "exp_"))
+LINEAR = Functions(*spellings("linear"))
+MATMUL_OPERATORS = (operator.matmul, operator.imatmul, Tensor.__matmul__)
+PRODUCT = Functions(*spellings("matmul", "bmm", "mm", "baddbmm", "einsum"), *MATMUL_OPERATORS)
+TOP_K = Functions(*spellings("topk"))
+SHAPE_QUERY = Functions(
+    *spellings("size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride")
+)
+DETACH = Functions(*spellings("detach"), torch._C._autograd._get_data_attr)
+CHECKPOINT = Functions(*compat.checkpoint_operators())
+_HIGHER_DERIVATIVE = Functions(torch.autograd.grad, *compat.forward_mode_entries())
+
+
+def is_custom_op(function: Any) -> bool:
+    if isinstance(function, OpOverloadPacket):
+        return not function._qualified_op_name.startswith(("aten::", "prims::"))
+    return isinstance(function, OpOverload) and is_custom_op(function.overloadpacket)
+
+
+def is_pytorchs(function: Any) -> bool:
+    """Whether PyTorch or Python defines the function. A wrapper that copies its name does not."""
+    if isinstance(function, OpOverload | OpOverloadPacket):
+        return not is_custom_op(function)
+    if isinstance(function, types.FunctionType):
+        home = function.__globals__.get("__name__", "")
+        owners = (sys.modules.get(home), Tensor)
+        is_its_own = any(getattr(x, function.__name__, None) is function for x in owners)
+        return is_its_own and home.split(".")[0] == "torch"
+    return isinstance(function, _WRITTEN_IN_C)
+
+
+def takes_higher_derivatives(graph: Graph) -> bool:
+    return any(node in _HIGHER_DERIVATIVE for node in graph.nodes)
+
+
+def subgraph_of(node: Node) -> GraphModule | None:
+    """The body that a `get_attr` node hands to a higher-order op."""
+    if node.op != "get_attr" or node.graph.owning_module is None:
+        return None
+    found = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return found if isinstance(found, GraphModule) else None
+
+
+def label_of(node: Node) -> str:
+    """The call's name, for messages only."""
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return name.split(".")[0]

@@ -1,0 +1,1 @@
+"""Edits to the ATen graph that holds the forward and the backward, before it is partitioned."""
