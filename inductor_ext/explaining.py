@@ -104,5 +104,5 @@ def _replay(graph: GraphModule, inputs: list[Any]) -> dict[str, list[Sequence[Te
             return op(*args, **(kwargs or {}))
 
     with torch.no_grad(), torch.random.fork_rng(), Watcher():
-        graph(*inputs)
+        torch.fx.Interpreter(graph).run(*inputs)
     return seen

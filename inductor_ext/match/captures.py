@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Reader, Value
+from inductor_ext.match.state import example
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 
@@ -32,6 +33,10 @@ class Captures:
     def tensor(self, read: Read) -> int:
         key = read.node, self._writes.before(read.node, read.reader), read.detached
         return self._slot(key, self.tensors, read)
+
+    def is_learned(self, slot: int) -> bool:
+        read = self.tensors[slot]
+        return isinstance(read, Read) and example(read.node).requires_grad and not read.detached
 
     def head_size(self, x: Value, dim: int) -> int:
         """Guarded on only where a kernel is compiled for it, since a guard may cost a graph."""

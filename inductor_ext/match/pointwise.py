@@ -17,6 +17,10 @@ from torch_tiles.score.expr import Expr, apply, where
 from torch_tiles.score.operations import OPERATIONS
 
 
+# Simplified away, it would get no gradient where eager gives it zeros.
+UNUSED_PARAMETER = "a learned tensor that has no effect"
+
+
 class Unsupported(Exception):
     pass
 
@@ -40,6 +44,11 @@ def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
     return x * apply("div", 1.0, y) if cheap_reciprocal else x / y
 
 
+def _truncated_remainder(x: Expr, y: Expr) -> Expr:
+    floored = x % y
+    return where(apply("ne", floored, 0) & ((x < 0) ^ (y < 0)), floored - y, floored)
+
+
 def _power(x: Expr, y: Expr) -> Expr:
     if y.is_const and y.value in (1, 2, 3):
         return functools.reduce(Expr.__mul__, [x] * int(y.value))
@@ -51,6 +60,10 @@ def _power(x: Expr, y: Expr) -> Expr:
 def _clamp(x: Expr, low: Expr | None, high: Expr | None, tensor_bounds: bool) -> Expr:
     """Where `x` equals a bound, its share of the gradient depends on the version of PyTorch."""
     share = compat.clamp_gradient_at_bound(tensor_bounds)
+    if share == 0.5 and low and high and x.dtype.is_floating_point:
+        pinned = apply("eq", low, high) & (x <= low)  # equal bounds don't share
+        clamped = apply("minimum", apply("maximum", x, low), high)
+        return where(pinned, where(x < low, low, x), clamped)
     for name, bound in (("maximum", low), ("minimum", high)):
         if bound is None:
             continue
@@ -95,13 +108,10 @@ def _hardtanh(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-def _leaky_relu(x: Expr, slope: Expr) -> Expr:
-    return where(x > 0.0, x, x * slope)
-
-
+_OURS_ALONE = ("floordiv", "mod", "shift", "and", "or", "xor", "not")  # not names of ATen's ops
 # Operands arrive in the schema's order, all in the dtype that the op computes in.
 _RULES: dict[str, Callable[..., Expr]] = {
-    **{name: functools.partial(apply, name) for name in OPERATIONS if name != "where"},
+    **{name: functools.partial(apply, name) for name in OPERATIONS if name not in _OURS_ALONE},
     "add": _add,
     "sub": lambda x, y, alpha=None: x - (y if alpha is None else y * alpha),
     "rsub": lambda x, y, alpha=None: y - (x if alpha is None else x * alpha),
@@ -109,7 +119,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "div": _divide,
     "floor_divide": lambda x, y: _divide(x, y, "floor"),
     "remainder": Expr.__mod__,
-    "fmod": lambda x, y: where(x < 0, -(-x % apply("abs", y)), x % apply("abs", y)),
+    "fmod": _truncated_remainder,
     "pow": _power,
     "neg": Expr.__neg__,
     "reciprocal": lambda x: apply("div", 1.0, x),
@@ -130,8 +140,8 @@ _RULES: dict[str, Callable[..., Expr]] = {
         apply("minimum", x, 0.0) - apply("log1p", apply("exp", -apply("abs", x)))
     ),
     "relu": lambda x: where(x <= 0, 0, x),
-    "leaky_relu": _leaky_relu,
-    "_prelu_kernel": _leaky_relu,
+    "leaky_relu": lambda x, slope: where(x > 0.0, x, x * slope),
+    "_prelu_kernel": lambda x, slope: x * where(x > 0.0, 1.0, slope),
     "silu": lambda x: x * apply("sigmoid", x),
     "gelu": _gelu,
     "softplus": _softplus,
@@ -173,12 +183,9 @@ def is_pointwise(step: Step) -> bool:
 
 
 def _keep_learned_operands(result: Expr, operands: Iterable[tuple[Any, Any]]) -> None:
-    """One that is simplified away would get no gradient, where eager gives it zeros."""
     for x, e in operands:
-        if isinstance(x, Value) and x.fake.requires_grad and e.has_loads:
-            loads = {part for part in E.walk(e) if part.op in E.LOADS}
-            if not loads <= set(E.walk(result)):
-                raise Unsupported("a learned tensor that has no effect")
+        if isinstance(x, Value) and x.fake.requires_grad and E.slots_of(e) - E.slots_of(result):
+            raise Unsupported(UNUSED_PARAMETER)
 
 
 def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:

@@ -12,6 +12,7 @@ from inductor_ext.match import axes
 from inductor_ext.match.axes import Dim, Layout
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.operands import Operand
+from inductor_ext.match.pointwise import UNUSED_PARAMETER, Unsupported
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 
@@ -94,4 +95,7 @@ def assign_axes(root: Expr, frame: Frame, captures: Captures) -> Expr:
         found = found % captures.number(axes.size_of(dim[start:stop])) if start else found
         return found * captures.number(axes.size_of(rest)) + position(rest) if rest else found
 
-    return E.transform(root, lambda e: position(axes.leaves(e.value)) if e.op == "axes" else e)
+    assigned = E.transform(root, lambda e: position(axes.leaves(e.value)) if e.op == "axes" else e)
+    if any(map(captures.is_learned, E.slots_of(root) - E.slots_of(assigned))):
+        raise Unsupported(UNUSED_PARAMETER)
+    return assigned

@@ -1,4 +1,4 @@
-"""A copy for the backward to read. It is an op, since Inductor would drop a `clone`."""
+"""A copy that is really made. It is an op, since Inductor would drop a `clone`."""
 
 from __future__ import annotations
 

@@ -22,6 +22,8 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import Program
 from torch_tiles.score.spans import depends_on_lag_alone
 
+_MOST_INLINED = 500  # operations
+
 
 class Inputs:
     """The tensors and sizes of one op, at the emitter's position."""
@@ -196,7 +198,7 @@ class Inputs:
         )
         is_bucket = e.op == "cast" and e.dtype == torch.int64 and not e.reads & {"score", *E.LOADS}
         by_lag = (is_bias or is_bucket) and e.is_square and depends_on_lag_alone(e)
-        learned = isinstance(source, Read) and _is_learned(source)
+        learned = source is not None and self.captures.is_learned(core.value)
         if not by_lag and not (learned and e is core and torch.is_grad_enabled()):
             return None
         content, index, sizes = self._table_layout(e, shape, by_lag)
@@ -228,11 +230,34 @@ class Inputs:
         def make() -> Tensor:
             inner = self.another()
             inner.saved = self.saved if saves else None
-            text = Program(inner.bind(content)).text
-            tensors = inner.tensors or [torch.empty(0, device=self.device)]
-            return torch.ops.tiles.tabulate.default(text, tensors, inner.sizes, shape)
+            return inner._evaluate(inner._in_stages(inner.bind(content), shape), shape)
 
         return self.shared((content, str(shape), torch.is_grad_enabled(), saves, *writes), make)
+
+    def _evaluate(self, bound: Expr, shape: list[int]) -> Tensor:
+        tensors = self.tensors or [torch.empty(0, device=self.device)]
+        return torch.ops.tiles.tabulate.default(
+            Program(bound).text, list(tensors), self.sizes, shape
+        )
+
+    def _in_stages(self, bound: Expr, shape: list[int]) -> Expr:
+        """Inductor inlines a shared operand at each use, which can take exponential time. So the
+        parts of a large expression are stored on the way."""
+        inlined: dict[Expr, int] = {}
+
+        def size(e: Expr) -> int:
+            if e not in inlined:
+                inlined[e] = 1 + sum(map(size, e.args))
+            return inlined[e]
+
+        def stage(e: Expr) -> Expr:
+            if size(e) <= _MOST_INLINED:
+                return e
+            _, index, sizes = self._table_layout(e, shape, by_lag=False)
+            stored = snapshot(self._evaluate(e, sizes).to(e.dtype))
+            return E.load(self.add(stored, "computed"), index, e.dtype, "table")
+
+        return E.transform(bound, stage)
 
     def shared(self, key: Any, make: Callable[[], Tensor]) -> Tensor:
         """What an earlier site of the graph made under this key, or else what `make` makes."""
@@ -241,10 +266,6 @@ class Inputs:
         if found is None or found._erased or found > self.position:
             found = self.tables[key] = self.emitter.node(make())
         return self.emitter.tensor(found)
-
-
-def _is_learned(read: Read) -> bool:
-    return example(read.node).requires_grad and not read.detached
 
 
 def mark_tables(root: Expr, captures: Captures) -> Expr:
@@ -256,7 +277,7 @@ def mark_tables(root: Expr, captures: Captures) -> Expr:
             return e
         computed_per_head = source.node.op != "placeholder" and any(i is E.H for i in e.args)
         looked_up = any(i.is_square for i in e.args)
-        is_bias = _is_learned(source) or computed_per_head or looked_up
+        is_bias = captures.is_learned(e.value) or computed_per_head or looked_up
         return E.load(e.value, e.args, e.dtype, "table") if is_bias else e
 
     return E.transform(root, mark)

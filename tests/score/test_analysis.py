@@ -1,5 +1,6 @@
 """Spans, tile states and derivatives against brute force."""
 
+import functools
 import math
 
 import pytest
@@ -14,9 +15,11 @@ from torch_tiles.score.derivative import gradients
 from torch_tiles.score.describe import describe
 from torch_tiles.score.evaluate import Box, evaluate
 from torch_tiles.score.expr import K, Q
+from torch_tiles.score.masking import as_scale_and_bias
 from torch_tiles.score.operations import OPERATIONS
-from torch_tiles.score.spans import solve
-from torch_tiles.score.tile_states import FULL, SKIPPED, TILE
+from torch_tiles.score.program import Program, parse
+from torch_tiles.score.spans import key_span, query_span, solve
+from torch_tiles.score.tile_states import FULL, SKIPPED, TILE, state_of
 from torch_tiles.score.variants import hide
 
 pytestmark = pytest.mark.once
@@ -133,3 +136,60 @@ def test_soft_caps_of_extreme_scores(odd):
     x = torch.randn(1 << 16)
     x[777] = odd
     torch.testing.assert_close(soft_capped(x, 0.02, 50.0), (x * 0.02).tanh() * 50, equal_nan=True)
+
+
+EXTREMES = [-(2**63), 3 - 2**63, 130 - 2**63, -(2**62), -5, 90, 2**62, 2**63 - 131, 2**63 - 1]
+WILD = torch.tensor(EXTREMES).repeat_interleave(KEYS // len(EXTREMES))
+wild_terms = st.recursive(
+    st.sampled_from([Q, K, K - Q, data(Q), data(K)]) | st.sampled_from(EXTREMES).map(E.const),
+    lambda inner: (
+        st.builds(E.apply, st.sampled_from(["add", "sub", "sub", "maximum"]), inner, inner)
+        | st.builds(E.apply, st.sampled_from(["mul", "floordiv"]), inner, st.sampled_from([-3, 2]))
+        | st.builds(E.apply, st.just("abs"), inner)
+    ),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=1000, derandomize=True, deadline=None)
+@given(st.builds(E.apply, st.sampled_from(["lt", "le", "eq"]), wild_terms, wild_terms | terms))
+def test_integers_wrap_in_spans_and_tile_states(predicate):
+    box = BOX._replace(captures=[WILD])
+
+    def grid(e):
+        return evaluate(e, box).expand(1, 1, ROWS, KEYS)[0]
+
+    visible = grid(predicate)
+    for axis in (Q, K):
+        if span := solve(predicate, axis):
+            start, stop = map(grid, span.limits())
+            assert torch.equal((start <= grid(axis)) & (grid(axis) < stop), visible)
+    if not predicate.is_const:
+        states = tile_states(hide(E.score(), predicate), box)[0]
+        for state, absent in ((SKIPPED, visible), (FULL, ~visible)):
+            assert not torch.max_pool2d(absent.float(), TILE, ceil_mode=True)[states == state].any()
+
+
+def _choices(pair, i):
+    a, b = pair
+    return E.where(K < Q + i, a, b), E.where(K < Q - i, b, a)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    "start, step, finish",
+    [
+        ((E.const(1.0, torch.float32), E.const(-1e9, torch.float32)), _choices, lambda x: E.score() + x[0] * 2.0),
+        (hide(E.score(), K <= Q), lambda x, i: x * (1 + i / 64) + x * (2 + i / 61), lambda x: x),
+        (E.score(), lambda x, i: x + x, lambda x: x + E.where(K <= Q, E.const(0.0, x.dtype), -1e9)),
+        (K <= Q, lambda x, i: (x & (K > i)) | (x & (Q > i)), lambda x: hide(E.score(), x)),
+        (K - Q, lambda x, i: x * x + i, lambda x: hide(E.score(), x > 0)),
+        (E.load(0, E.AXES, torch.float32), lambda x, i: E.where(K < i, x, E.where(Q < i, x, 0.0)), lambda x: E.score() + x),
+    ],
+    ids=["choices", "scales", "sums", "predicates", "squares", "loads"],
+)  # fmt: skip
+def test_shared_operands_are_visited_once(start, step, finish):
+    score = parse(Program(finish(functools.reduce(step, range(40), start))).text).score
+    for analysis in (repr, describe, key_span, query_span, state_of, as_scale_and_bias):
+        analysis(score)
+    gradients(score, (E.score(),))

@@ -357,6 +357,11 @@ def walk(*roots: Expr) -> list[Expr]:
     return list(seen)
 
 
+def slots_of(root: Expr) -> set[int]:
+    """The captures that it reads."""
+    return {e.value for e in walk(root) if e.op in LOADS} if root.has_loads else set()
+
+
 def transform(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Apply `rule` to each expression, after its operands."""
     done: dict[Expr, Expr] = {}

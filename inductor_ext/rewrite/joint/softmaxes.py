@@ -77,9 +77,10 @@ def _make_safe_to_fuse(softmax: Node, scores: _Scores) -> bool:
     plain_scales = all(isinstance(x, int | float) and x != 0 for x in scores.scales)
     if not along_keys or few_keys or not plain_scales or not _keeps_heads_apart(scores.product):
         return False
-    if not scores.masks:
-        return True
     result = _result_without_backward(softmax)
+    if not scores.masks:
+        # Given an integer for a scale, 2.16's training patterns leave a guard that always fails.
+        return result is not None or all(isinstance(x, float) for x in scores.scales)
     if result is None or len(scores.masks) > 1 or not _calls(scores.masks[0], aten.add.Tensor):
         return False
     masked, mask = scores.masks[0], scores.masks[0].args[1]
@@ -120,7 +121,10 @@ def _result_without_backward(softmax: Node) -> Node | None:
 def _restore_nan_rows(result: Node, mask: Node) -> None:
     """Changes nothing if no pattern matches after all."""
     users, call = list(result.users), functools.partial(call_before, result.next)
-    dead = call(aten.eq.Scalar, call(aten.amax.default, mask, [-1], True), -math.inf)
+    largest = call(aten.amax.default, mask, [-1], True)
+    # Inductor 2.11 writes past the end of this reduction if the heads are the mask's innermost axis.
+    largest.meta["should_fallback"] = True
+    dead = call(aten.eq.Scalar, largest, -math.inf)
     mended = call(aten.where.self, dead, call(aten.mul.Tensor, result, math.nan), result)
     for user in users:
         user.replace_input_with(result, mended)
