@@ -17,7 +17,9 @@ import torch
 
 SUPPORTED = ((2, 11), (2, 16))
 _LONGEST_SIMPLIFIED = 60  # nodes of an expression
-NATIVE_SDPA = torch._C._nn.scaled_dot_product_attention  # which Dynamo may put for the public one
+# What Dynamo's graphs call for SDPA and for `x.data`.
+NATIVE_SDPA = torch._C._nn.scaled_dot_product_attention
+DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
 def warn_if_unsupported() -> None:

@@ -57,7 +57,7 @@ TOP_K = Functions(*spellings("topk"))
 SHAPE_QUERY = Functions(
     *spellings("size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride")
 )
-DETACH = Functions(*spellings("detach"), torch._C._autograd._get_data_attr)
+DETACH = Functions(*spellings("detach"), compat.DATA_ATTRIBUTE)
 CHECKPOINT = Functions(*compat.checkpoint_operators())
 _HIGHER_DERIVATIVE = Functions(torch.autograd.grad, *compat.forward_mode_entries())
 

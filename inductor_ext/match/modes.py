@@ -40,8 +40,8 @@ def clean_state() -> Iterator[None]:
 @contextlib.contextmanager
 def autocasting(autocasts: Autocasts) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for args in autocasts:
-            stack.enter_context(torch.autocast(*args, cache_enabled=False))
+        for device, dtype, enabled in autocasts:
+            stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
         yield
 
 
@@ -49,7 +49,8 @@ def autocasts_by_node(graph: Graph, outer: Autocasts) -> dict[Node, Autocasts]:
     found, active = {}, outer
     for node in graph.nodes:
         if node.target is autocast_mode._enter_autocast:
-            active = (*active, node.args[:3])
+            defaults = (None, None, True)
+            active = (*active, (*node.args, *defaults[len(node.args) :])[:3])
         elif node.target is autocast_mode._exit_autocast:
             active = active[:-1]
         found[node] = active

@@ -16,7 +16,6 @@ from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr, apply, where
 from torch_tiles.score.operations import OPERATIONS
 
-
 # Simplified away, it would get no gradient where eager gives it zeros.
 UNUSED_PARAMETER = "a learned tensor that has no effect"
 

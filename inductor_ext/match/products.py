@@ -44,7 +44,7 @@ def find_products(graph: Graph, writes: Writes | None = None) -> Iterator[Produc
     writes = writes or Writes(graph)
     for product in products:
         out, x, w, *bias = tensors = [example(n) for n in product if n is not None]
-        if not all(is_plain(t) and not writes.is_reshaped(t) for t in tensors):
+        if not all(is_plain(t) and not writes.is_reshaped(t, product.node) for t in tensors):
             continue
         if not all(t.is_floating_point() and t.device == out.device for t in tensors):
             continue

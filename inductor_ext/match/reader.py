@@ -170,7 +170,7 @@ class Reader:
             return False
         if node in self.writes.writers and node not in self.writes.in_place:
             return False
-        return not any(map(self.writes.is_reshaped, tensors))
+        return not any(self.writes.is_reshaped(x, node) for x in tensors)
 
     def _finish(self, node: Node, steps: list[Step], result: Value) -> list[Step]:
         value = self.value(node)

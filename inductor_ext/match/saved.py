@@ -34,15 +34,12 @@ class Saved:
         return any(storage in self._saved_by(node) for node in filter(touches, self._calls))
 
     def _saved_by_once(self, node: Node) -> set[Any]:
-        reader, kept = self._reader, []
+        reader, kept = self._reader, list[Tensor]()
         recorded = getattr(example(node), "requires_grad", False) and node in reader.autocasts
         if not recorded or node in reader.untracked or not tracing.can_trace(node):
             return set()
 
-        def pack(x: Tensor) -> None:
-            kept.append(x)
-
-        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None)
+        hooks = torch.autograd.graph.saved_tensors_hooks(kept.append, lambda x: x)
         with compat.saved_tensor_hooks_suspended(False), hooks:
             trace = tracing.trace(node, reader.autocasts[node], with_autograd=True)
         storages = {storage_of(x) for x in kept}

@@ -67,8 +67,8 @@ def _traced_effect(node: Node) -> tuple[Effect, bool]:
                 reshaped.add(owner)
         swaps |= op.overloadpacket is torch.ops.aten.set_
     returned = _numbered(node, [n for n in written if n and trace.stand_ins[n] is trace.result])
-    effect = Effect(_numbered(node, written), _numbered(node, reshaped), *returned[:1])
-    return effect._replace(swaps_storage=swaps), trace.complete
+    changed = _numbered(node, written), _numbered(node, reshaped)
+    return Effect(*changed, returned[0] if returned else None, swaps), trace.complete
 
 
 def _opaque_effect(node: Node, seen: Effect) -> Effect:
@@ -113,7 +113,7 @@ class Writes:
         self.in_place: dict[Node, Node] = {}  # a call, and the input that it writes and returns
         self.swaps_storage = False  # then the examples no longer tell what aliases what
         self._by_storage: dict[Any, list[int]] = collections.defaultdict(list)
-        self._reshaped: set[Any] = set()
+        self._last_reshaped: dict[Any, int] = {}
         self._traced: dict[Any, tuple[Effect, bool]] = {}
         for node in graph.nodes:
             self._note(node, self._effect_of(node))
@@ -144,7 +144,7 @@ class Writes:
             for x in filter(is_dense, tensors_in(example(node.all_input_nodes[i]))):
                 self._by_storage[storage_of(x)].append(self.position[node])
                 if i in effect.reshaped:
-                    self._reshaped.add(storage_of(x))
+                    self._last_reshaped[storage_of(x)] = self.position[node]
 
     def _positions(self, x: Tensor) -> list[int]:
         return self._by_storage.get(storage_of(x), [])
@@ -170,6 +170,7 @@ class Writes:
         """Whether the graph's caller holds this storage, and so may write it later."""
         return storage_of(x) in self._callers
 
-    def is_reshaped(self, x: Tensor) -> bool:
-        """In place, so that the example shows its last shape at every node."""
-        return self.swaps_storage or storage_of(x) in self._reshaped
+    def is_reshaped(self, x: Tensor, since: Node | None = None) -> bool:
+        """In place, by `since` or after it. An example shows its last shape at every node."""
+        first = self.position[since] if since else 0
+        return self.swaps_storage or self._last_reshaped.get(storage_of(x), -1) >= first

@@ -81,6 +81,7 @@ class AttentionRewriter:
                 out = out.neg().neg()  # a copy for the backward's sake; Inductor would drop a clone
             assert out.shape == eager.shape and out.requires_grad <= eager.requires_grad
             if site.lse and lse is not None:
+                lse = lse if example(site.lse.node).requires_grad else lse.detach()
                 lse = rearrange(lse, frame.score_dims[:3], site.lse.layout)
                 self.emitter.replace_earlier(
                     site.lse.node, stored_like(lse, example(site.lse.node))

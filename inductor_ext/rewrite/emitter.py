@@ -46,7 +46,9 @@ class Emitter(TorchFunctionMode):
         self._holders: dict[sympy.Expr, list[tuple[Node, int | None]]] = {}
         for node in graph.nodes:
             x = example(node)
-            found = enumerate(x.shape) if isinstance(x, Tensor) and not x.is_nested else [(None, x)]
+            # A tensor that is changed in place may have had another shape where it is asked.
+            steady = isinstance(x, Tensor) and not (x.is_nested or x.is_inference() or x._version)
+            found = enumerate(x.shape) if steady else [(None, x)]
             for dim, n in found:
                 if isinstance(n, _SYMBOLIC):
                     self._holders.setdefault(n.node.expr, []).append((node, dim))

@@ -121,4 +121,4 @@ def _can_inline(call: Node, writes: Writes) -> bool:
     if not single and not all(user.target is operator.getitem for user in call.users):
         return False
     tensors = tensors_in([example(n) for n in (call, *call.all_input_nodes)])
-    return all(is_plain(x) and not writes.is_reshaped(x) for x in tensors)
+    return all(is_plain(x) and not writes.is_reshaped(x, call) for x in tensors)

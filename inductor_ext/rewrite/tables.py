@@ -12,9 +12,10 @@ from torch.fx import Node
 from inductor_ext.compat import stream_of
 from inductor_ext.match import axes, calls
 from inductor_ext.match.captures import Captures, Read
+from inductor_ext.match.pointwise import is_pointwise
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.saved import Saved
-from inductor_ext.match.state import example, is_dense, storage_of
+from inductor_ext.match.state import example
 from inductor_ext.rewrite.emitter import ASSERT, Emitter
 from inductor_ext.rewrite.snapshot import snapshot
 from torch_tiles.score import expr as E
@@ -168,24 +169,25 @@ class Inputs:
         return self.shared(str(x), lambda: torch.ones((), dtype=dtype, device=self.device).mul(x))
 
     def _name(self, load: Expr) -> str:
-        """Of the user's variable, or of the nearest one that the tensor was computed from, with
-        a prime. Tensors that would share a name get further primes."""
+        """Of the user's variable, or of the nearest one that the tensor was made from. A prime
+        marks other values than the variable's, and tells apart tensors that would share a name."""
         source = self.captures.tensors[load.value] if load.op in E.LOADS else None
         if not isinstance(source, Read):
             return "computed"
-        node = source.node
+        node, computed = source.node, False
         while (
             (label := calls.label_of(node))
             and node.name.startswith(label)
             and node.all_input_nodes
             and node not in calls.PRODUCT
         ):
+            with self.emitter.paused():
+                steps = self.reader.steps(node)
+            computed |= any(is_pointwise(step) and step.name != "_to_copy" for step in steps)
             node = node.all_input_nodes[0]
         name = node.name.removeprefix("l_").removeprefix("kwargs_")
         name = name.split("parameters_")[-1].split("buffers_")[-1].strip("_")
-        origin = example(node)
-        if not is_dense(origin) or storage_of(origin) != storage_of(example(source.node)):
-            name += "'"
+        name += "'" * computed
         while self._named.setdefault(name, source.node) is not source.node:
             name += "'"
         return name

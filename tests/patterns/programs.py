@@ -76,7 +76,7 @@ WRITES = [
 ALIASES = [
     "{0} = {0} + 0.1", "{0} = {0}.clone()", "{0} = {0}[...]", "{0} = {0}.contiguous()", "{0} = {0} * 0.5", "{0} = {0}.mT.mT",
     "other = {}.view_as({0})", "other = {}[..., :1]", "extra.append({})", "{0} = {0}.detach()", "{0} = {0} * number",
-    "{0} = {0}.double().to({0}.dtype)", "{0} = ({0} * 0.3).bfloat16().to({0}.dtype)", "{0} = ({0}.half() * 0.3).to({0}.dtype)",
+    "{0} = ({0} + 0).mT.transpose_(-1, -2)", "{0} = {0}.double().to({0}.dtype)", "{0} = ({0} * 0.3).bfloat16().to({0}.dtype)", "{0} = ({0}.half() * 0.3).to({0}.dtype)",
 ]  # fmt: skip
 STATEMENTS = [
     "at += 3", "keep.logical_not_()", "padding[:, :1] = True", "keep = keep.clone()", "at = at + 1", "keep[:1] = True",

@@ -114,6 +114,14 @@ def test_gradients_of_none_and_of_zeros(function):
     assert_same(found, wanted, unit=1.0)
 
 
+def test_the_log_sum_exp_of_frozen_scores_needs_no_gradient():
+    def f(q, k, v):
+        scores = q.detach() @ k.detach().mT
+        return scores.logsumexp(-1), scores.softmax(-1) @ v
+
+    assert fuses(f, *qkv(9, 9, 8, grad=True))
+
+
 @pytest.mark.parametrize(
     "weigh",
     [

@@ -61,6 +61,18 @@ def test_a_write_inside_a_site(write, target):
     assert found == [True] or target == "scores" or write == "transposition"
 
 
+def test_operands_reshaped_in_place_before_and_after_a_site():
+    def before(q, k, v):
+        return attend((q[0] + 1).unsqueeze_(0), (k + 1).transpose_(0, 1), v)
+
+    def after(q, k, v):
+        k = k + 1
+        return attend(q, k, v), k.transpose_(0, 1)
+
+    assert fused(before, *qkv(6, 6, 8)) == [True]
+    assert not any(fused(after, *qkv(6, 6, 8)))
+
+
 @pytest.mark.parametrize("with_site", [False, True])
 def test_calls_that_only_look_in_place(with_site):
     def f(q, k, v, w):

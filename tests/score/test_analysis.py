@@ -175,19 +175,32 @@ def _choices(pair, i):
     return E.where(K < Q + i, a, b), E.where(K < Q - i, b, a)
 
 
+ONE, LOAD = E.const(1.0, torch.float32), E.load(0, E.AXES, torch.float32)
+# A start, a step that uses its operand twice, and what makes a score of the result.
+SHARING = {
+    "choices": ((ONE, ONE * -1e9), _choices, lambda x: E.score() + x[0] * 2.0),
+    "scales": (
+        hide(E.score(), K <= Q),
+        lambda x, i: x * (1 + i / 64) + x * (2 + i / 61),
+        lambda x: x,
+    ),
+    "sums": (E.score(), lambda x, i: x + x, lambda x: x + E.where(K <= Q, ONE, -1e9)),
+    "predicates": (
+        K <= Q,
+        lambda x, i: (x & (K > i)) | (x & (Q > i)),
+        lambda x: hide(E.score(), x),
+    ),
+    "squares": (K - Q, lambda x, i: x * x + i, lambda x: hide(E.score(), x > 0)),
+    "loads": (
+        LOAD,
+        lambda x, i: E.where(K < i, x, E.where(Q < i, x, 0.0)),
+        lambda x: E.score() + x,
+    ),
+}
+
+
 @pytest.mark.timeout(60)
-@pytest.mark.parametrize(
-    "start, step, finish",
-    [
-        ((E.const(1.0, torch.float32), E.const(-1e9, torch.float32)), _choices, lambda x: E.score() + x[0] * 2.0),
-        (hide(E.score(), K <= Q), lambda x, i: x * (1 + i / 64) + x * (2 + i / 61), lambda x: x),
-        (E.score(), lambda x, i: x + x, lambda x: x + E.where(K <= Q, E.const(0.0, x.dtype), -1e9)),
-        (K <= Q, lambda x, i: (x & (K > i)) | (x & (Q > i)), lambda x: hide(E.score(), x)),
-        (K - Q, lambda x, i: x * x + i, lambda x: hide(E.score(), x > 0)),
-        (E.load(0, E.AXES, torch.float32), lambda x, i: E.where(K < i, x, E.where(Q < i, x, 0.0)), lambda x: E.score() + x),
-    ],
-    ids=["choices", "scales", "sums", "predicates", "squares", "loads"],
-)  # fmt: skip
+@pytest.mark.parametrize("start, step, finish", SHARING.values(), ids=SHARING)
 def test_shared_operands_are_visited_once(start, step, finish):
     score = parse(Program(finish(functools.reduce(step, range(40), start))).text).score
     for analysis in (repr, describe, key_span, query_span, state_of, as_scale_and_bias):

@@ -122,7 +122,7 @@ def _restore_nan_rows(result: Node, mask: Node) -> None:
     """Changes nothing if no pattern matches after all."""
     users, call = list(result.users), functools.partial(call_before, result.next)
     largest = call(aten.amax.default, mask, [-1], True)
-    # Inductor 2.11 writes past the end of this reduction if the heads are the mask's innermost axis.
+    # Inductor 2.11 writes past the end of this reduction if the mask has its heads innermost.
     largest.meta["should_fallback"] = True
     dead = call(aten.eq.Scalar, largest, -math.inf)
     mended = call(aten.where.self, dead, call(aten.mul.Tensor, result, math.nan), result)
