@@ -130,6 +130,12 @@ def limits_activation_memory(graph: torch.fx.Graph) -> bool:
     return any(b is not None and b < 1 for b in (config.activation_memory_budget, *budgets))
 
 
+def name_the_device(node: torch.fx.Node) -> None:
+    """To replay a random op that has no tensor argument, 2.11 needs its device as a keyword."""
+    if node.args and isinstance(node.args[-1], torch.device):
+        node.args, node.kwargs = node.args[:-1], {**node.kwargs, "device": node.args[-1]}
+
+
 def stream_of(node: torch.fx.Node) -> int | None:
     """Later versions run a graph's nodes on the streams that the user chose."""
     return node.meta.get("custom", {}).get("stream")

@@ -213,6 +213,9 @@ def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
     operands = [convert(name, x) for name, x in args.items()]
     if step.name.startswith("clamp"):
         operands.append(len(step.inputs) > 1)
+        learns_low = len(step.inputs) == 3 and step.inputs[1].fake.requires_grad
+        if learns_low and compat.clamp_gradient_at_bound(True) == 1:  # as in torch 2.11
+            raise Unsupported("a learned lower bound, which gets no gradient if it meets the upper")
     try:
         result = _RULES[step.name](*operands)
     except TypeError as error:

@@ -114,6 +114,14 @@ def test_gradients_of_none_and_of_zeros(function):
     assert_same(found, wanted, unit=1.0)
 
 
+def test_learned_bounds_that_meet():
+    def f(q, k, v, bias, low, high):
+        return attend(q, k, v, bias.clamp(low, high))
+
+    levels = (randn(9, 9).round().requires_grad_() for _ in range(3))
+    assert fuses(f, *qkv(9, 9, 8), *levels)
+
+
 def test_the_log_sum_exp_of_frozen_scores_needs_no_gradient():
     def f(q, k, v):
         scores = q.detach() @ k.detach().mT

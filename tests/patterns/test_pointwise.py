@@ -49,7 +49,7 @@ ON_NUMBERS = {
     "clamp to a point": lambda x, y: x.clamp(1, 1),
     "clamp reversed": lambda x, y: x.clamp(2, 1),
     "clamp by a tensor": lambda x, y: x.clamp(y),
-    "clamp by tensors": lambda x, y: x.clamp(y, torch.full_like(y, 2)),
+    "clamp by tensors": lambda x, y: x.clamp(torch.full_like(y, 2), y),
     "where": lambda x, y: torch.where(x > 1, x, y),
     "masked_fill": lambda x, y: x.masked_fill(y > 1, 3),
     "fill": lambda x, y: x.clone().fill_(2) + x,

@@ -28,6 +28,10 @@ def fused(function, *args):
     return [site.fused for site in sites]
 
 
+def set_an_item(x):
+    x[..., 0] = 1.0
+
+
 WRITES = {
     "keyword": lambda x: F.relu(input=x, inplace=True),
     "positional flag": lambda x: F.leaky_relu(x, 0.1, True),
@@ -38,7 +42,7 @@ WRITES = {
     "list": lambda x: torch._foreach_mul_([x], 0.5),
     "view": lambda x: x.mT[..., 1:, :].neg_(),
     "data": lambda x: x.data.mul_(2),
-    "item": lambda x: operator.setitem(x, (..., 0), 1.0),
+    "item": set_an_item,
     "running mean": lambda x: F.batch_norm(x[0, 0] + 1, x[0, 0, 0], x[0, 0, 1].abs(), training=True),
     "custom op": custom_ops.halve_,
     "custom op's last argument": lambda x: custom_ops.store(0.5, x[..., :2]),

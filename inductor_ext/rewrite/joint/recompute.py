@@ -28,3 +28,4 @@ def pin_what_the_backward_reads(graph: Graph) -> None:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if is_random and "recompute" not in node.meta:
             node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=sys.maxsize)
+            compat.name_the_device(node)
