@@ -90,6 +90,13 @@ def checkpoint_operators() -> list[Any]:
     return [wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint]
 
 
+def users_kernel_operator() -> Any:
+    """What launches a user's Triton kernel. It may write any of its arguments."""
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    return triton_kernel_wrap.triton_kernel_wrapper_mutation
+
+
 def autocast_devices() -> list[str]:
     return torch._C._autocast_supported_devices()
 

@@ -59,6 +59,7 @@ SHAPE_QUERY = Functions(
 )
 DETACH = Functions(*spellings("detach"), compat.DATA_ATTRIBUTE)
 CHECKPOINT = Functions(*compat.checkpoint_operators())
+USERS_KERNEL = Functions(compat.users_kernel_operator())
 _HIGHER_DERIVATIVE = Functions(torch.autograd.grad, *compat.forward_mode_entries())
 
 

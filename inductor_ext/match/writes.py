@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
@@ -74,7 +73,7 @@ def _traced_effect(node: Node) -> tuple[Effect, bool]:
 def _opaque_effect(node: Node, seen: Effect) -> Effect:
     """A call that we can't see into may write any input that is written somewhere."""
     bodies = [Writes(body.graph) for n in node.all_input_nodes if (body := calls.subgraph_of(n))]
-    writes_any = node.target is triton_kernel_wrapper_mutation or any(
+    writes_any = node in calls.USERS_KERNEL or any(
         body.is_written(x) for body in bodies for x in body.inputs
     )
     suspects = [
