@@ -55,8 +55,9 @@ def _rewrite_module(
         anchors = [node for node in original.nodes if node in calls.SDPA or node in calls.SOFTMAX]
         reports = [(node, SiteReport("attention", source_of(node), reason)) for node in anchors]
 
+    differentiates = calls.takes_higher_derivatives(original)
     for node, active in autocasts.items():
-        if body := calls.subgraph_of(node):
+        if (body := calls.subgraph_of(node)) and not differentiates:
             inside = checkpointed or any(user in calls.CHECKPOINT for user in node.users)
             reports += [(node, each) for each in _rewrite_module(body, options, active, inside)]
     order = {node: i for i, node in enumerate(autocasts)}

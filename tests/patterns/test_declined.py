@@ -48,7 +48,7 @@ def test_without_a_mask(grad):
 
 
 def test_training_with_an_integer_scale():
-    is_fused_by_inductor(
+    assert is_fused_by_inductor(
         lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, *qkv(24, 24, 16, grad=True)
     )
 

@@ -77,10 +77,10 @@ def _make_safe_to_fuse(softmax: Node, scores: _Scores) -> bool:
     plain_scales = all(isinstance(x, int | float) and x != 0 for x in scores.scales)
     if not along_keys or few_keys or not plain_scales or not _keeps_heads_apart(scores.product):
         return False
-    result = _result_without_backward(softmax)
     if not scores.masks:
-        # Given an integer for a scale, 2.16's training patterns leave a guard that always fails.
-        return result is not None or all(isinstance(x, float) for x in scores.scales)
+        _scale_by_floats(softmax.graph, [x for x in scores.scales if isinstance(x, int)])
+        return True
+    result = _result_without_backward(softmax)
     if result is None or len(scores.masks) > 1 or not _calls(scores.masks[0], aten.add.Tensor):
         return False
     masked, mask = scores.masks[0], scores.masks[0].args[1]
@@ -92,6 +92,16 @@ def _make_safe_to_fuse(softmax: Node, scores: _Scores) -> bool:
         return False
     _restore_nan_rows(result, mask)
     return True
+
+
+def _scale_by_floats(graph: Graph, integers: list[int]) -> None:
+    """Given an integer for a scale, 2.16's training patterns leave a guard that always fails."""
+    for op in _SCALES if integers else ():
+        for node in graph.find_nodes(op="call_function", target=op):
+            x, scale = map(value_of, node.args)
+            is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+            if is_float and isinstance(scale, int) and scale in integers:
+                node.update_arg(1, float(scale))
 
 
 def _keeps_heads_apart(product: Node) -> bool:
