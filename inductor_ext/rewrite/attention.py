@@ -52,7 +52,7 @@ class AttentionRewriter:
         eager, frame = example(site.result), site.frame
         if not eager.is_cpu and not target_of(eager.device):
             raise Declined(f"we have no kernel for {eager.device}")
-        wanted_order, copied_anyway = wanted_layout(self.reader, site)
+        wanted_order, copy = wanted_layout(self.reader, site)
         token_major = axes.leaves(*wanted_order) == axes.leaves(
             frame.batch, frame.query, frame.heads, frame.group, frame.value_features
         )
@@ -76,8 +76,10 @@ class AttentionRewriter:
             )
             out, lse, fusion = self._attend(site, inputs, query, key, value, token_major)
             out = rearrange(out, [*frame.score_dims[:3], frame.value_features], site.result_layout)
-            out = out.to(eager.dtype) if token_major and copied_anyway else stored_like(out, eager)
-            if out.requires_grad and inputs.may_change(eager):
+            # Stored as the copy would store it, the result is no longer copied, and stands for both.
+            stands_for = [eager, example(copy)] if token_major and copy else [eager]
+            out = out.to(eager.dtype) if token_major and copy else stored_like(out, eager)
+            if out.requires_grad and any(map(inputs.may_change, stands_for)):
                 out = out.neg().neg()  # a copy for the backward's sake; Inductor would drop a clone
             assert out.shape == eager.shape and out.requires_grad <= eager.requires_grad
             if site.lse and lse is not None:

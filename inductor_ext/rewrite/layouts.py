@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from inductor_ext.match import axes
 from inductor_ext.match.axes import Dim, Layout
@@ -38,18 +39,20 @@ def stored_like(x: Tensor, eager: Tensor) -> Tensor:
     return x.permute(order).contiguous().permute([order.index(d) for d in range(x.dim())])
 
 
-def wanted_layout(reader: Reader, site: Site) -> tuple[Layout, bool]:
-    """The order in memory that the result is wanted in, and whether eager copies it into that
+def wanted_layout(reader: Reader, site: Site) -> tuple[Layout, Node | None]:
+    """The order in memory that the result is wanted in, and any call that copies it into that
     order at once, so that no one can see the strides in between."""
     layout, value = site.result_layout, reader.value(site.result)
     for step in reader.sole_path(value):
         if step.name == "clone" and step.output.fake.is_contiguous():
-            return layout, step.args["memory_format"] == torch.contiguous_format
+            return layout, step.node if step.args[
+                "memory_format"
+            ] == torch.contiguous_format else None
         if (order := axes.permutation(step)) is not None:
             layout = [layout[d] for d in order]
         elif step.name != "alias":
             break
-    return [site.result_layout[d] for d in _order_in_memory(example(site.result))], False
+    return [site.result_layout[d] for d in _order_in_memory(example(site.result))], None
 
 
 def _order_in_memory(x: Tensor) -> list[int]:

@@ -73,6 +73,18 @@ def test_inductor_keeps_the_copy(name, written_by):
     gradients(lambda f: torch.compile(f, backend="tiles", options=OPTIONS), name, written_by)
 
 
+@pytest.mark.parametrize("site", [attend, sdpa])
+def test_a_result_written_after_its_heads_are_merged(site):
+    def f(q, k, v):
+        return site(q, k, v).transpose(1, 2).flatten(2)
+
+    args = qkv(LENGTH, LENGTH, 8, grad=True)
+    found, wanted = (
+        torch.autograd.grad(g(*args).relu_().sum(), args) for g in (rewritten(f)[0], f)
+    )
+    assert_same(found, wanted)
+
+
 def copied(function, *args):
     """The elements of storage in each copy that one call makes."""
     sizes = []
