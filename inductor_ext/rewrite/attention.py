@@ -76,7 +76,7 @@ class AttentionRewriter:
             )
             out, lse, fusion = self._attend(site, inputs, query, key, value, token_major)
             out = rearrange(out, [*frame.score_dims[:3], frame.value_features], site.result_layout)
-            # Stored as the copy would store it, the result is no longer copied, and stands for both.
+            # Stored as the copy would be, the result is no longer copied, and stands for both.
             stands_for = [eager, example(copy)] if token_major and copy else [eager]
             out = out.to(eager.dtype) if token_major and copy else stored_like(out, eager)
             if out.requires_grad and any(map(inputs.may_change, stands_for)):

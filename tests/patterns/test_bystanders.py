@@ -64,6 +64,7 @@ def run_all(cases):
             tried.append(assert_unharmed(make_call, inputs))
         except Exception as error:
             failures.append(f"{name}: {error!r:.300}")
+            print(failures[-1], flush=True)
     print(f"{sum(tried)} of {len(tried) + len(failures)} samples compared")
     assert not failures, "\n".join(failures)
     assert sum(tried) > 0.8 * len(tried)
