@@ -210,7 +210,8 @@ def test_the_log_sum_exp_is_used_too():
 
 def test_a_truncated_quotient_of_dynamic_sizes():
     def f(x, y):
-        return torch.div(arange(x.size(0)) - 9, y.size(0), rounding_mode="trunc")
+        dividends = arange(x.size(0)) - 9, x.size(0) + 1
+        return [torch.div(a, y.size(0), rounding_mode="trunc") for a in dividends]
 
     compiled = torch.compile(f, backend="tiles", dynamic=True, options=OPTIONS)
     assert_matches_eager(compiled, f, [randn(20), randn(4)])

@@ -24,7 +24,8 @@ def floor_truncated_divisions(graph: Graph) -> None:
             continue
         call = functools.partial(call_before, node)
         floored = call(aten.div.Tensor_mode, a, b, rounding_mode="floor")
-        inexact = call(aten.ne.Tensor, call(aten.mul.Tensor, floored, b), a)
+        product = call(aten.mul.Tensor, floored, b)
+        inexact = call(aten.ne.Scalar, call(aten.sub.Tensor, product, a), 0)  # `a` may be a size
         too_low = call(aten.logical_and.default, call(aten.lt.Scalar, floored, 0), inexact)
         node.replace_all_uses_with(call(aten.add.Tensor, floored, too_low))
         graph.erase_node(node)
