@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from inductor_ext import compat
 from inductor_ext.match.reader import Step, Value
+from inductor_ext.match.state import example
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr, apply, where
 from torch_tiles.score.operations import OPERATIONS
+
+# Simplified away, it would get no gradient where eager gives it zeros.
+UNUSED_PARAMETER = "a learned tensor that has no effect"
 
 
 class Unsupported(Exception):
@@ -34,27 +39,41 @@ def _divide(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
     if rounding is not None:
         raise Unsupported("rounded division of floats")
     cheap_reciprocal = "score" in x.reads and "score" not in y.reads and not y.is_square
+    cheap_reciprocal &= not y.is_const or 1e-30 < abs(y.value) < 1e30
     return x * apply("div", 1.0, y) if cheap_reciprocal else x / y
+
+
+def _truncated_remainder(x: Expr, y: Expr) -> Expr:
+    floored = x % y
+    return where(apply("ne", floored, 0) & ((x < 0) ^ (y < 0)), floored - y, floored)
 
 
 def _power(x: Expr, y: Expr) -> Expr:
     if y.is_const and y.value in (1, 2, 3):
         return functools.reduce(Expr.__mul__, [x] * int(y.value))
+    if y.is_const and abs(y.value) == 0.5:  # as eager does; they differ at -0.0 and -inf
+        return apply("sqrt" if y.value > 0 else "rsqrt", x)
     return apply("pow", x, y)
 
 
-def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
-    """At a bound the gradient goes to `x`, where `maximum` would halve it."""
+def _clamp(x: Expr, low: Expr | None, high: Expr | None, tensor_bounds: bool) -> Expr:
+    """Where `x` equals a bound, its share of the gradient depends on the version of PyTorch."""
+    share = compat.clamp_gradient_at_bound(tensor_bounds)
+    if share == 0.5 and low and high and x.dtype.is_floating_point:
+        pinned = apply("eq", low, high) & (x <= low)  # equal bounds don't share
+        clamped = apply("minimum", apply("maximum", x, low), high)
+        return where(pinned, where(x < low, low, x), clamped)
     for name, bound in (("maximum", low), ("minimum", high)):
-        if (
-            bound is not None
-            and x.dtype.is_floating_point
-            and not (bound.is_const and abs(bound.value) > 6e4)
-        ):
-            beyond = x < bound if name == "maximum" else x > bound
-            x = where(beyond if bound.is_const else beyond | apply("ne", bound, bound), bound, x)
-        elif bound is not None:
+        if bound is None:
+            continue
+        is_fill = bound.is_const and abs(bound.value) > 6e4  # masks are found through `maximum`
+        if share == 0.5 or is_fill or not x.dtype.is_floating_point:
             x = apply(name, x, bound)
+        else:
+            beyond = apply(
+                "lt" if share else "le", *((x, bound)[:: 1 if name == "maximum" else -1])
+            )
+            x = where(beyond | apply("ne", bound, bound), bound, x)
     return x
 
 
@@ -75,7 +94,7 @@ def _gelu(x: Expr, approximate: str) -> Expr:
 
 
 def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
-    capped = _clamp(x * beta, None, threshold)
+    capped = where(x * beta > threshold, threshold, x * beta)
     return where(x * beta > threshold, x, apply("log1p", apply("exp", capped)) / beta)
 
 
@@ -88,13 +107,10 @@ def _hardtanh(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-def _leaky_relu(x: Expr, slope: Expr) -> Expr:
-    return where(x > 0.0, x, x * slope)
-
-
+_OURS_ALONE = ("floordiv", "mod", "shift", "and", "or", "xor", "not")  # not names of ATen's ops
 # Operands arrive in the schema's order, all in the dtype that the op computes in.
 _RULES: dict[str, Callable[..., Expr]] = {
-    **{name: functools.partial(apply, name) for name in OPERATIONS if name != "where"},
+    **{name: functools.partial(apply, name) for name in OPERATIONS if name not in _OURS_ALONE},
     "add": _add,
     "sub": lambda x, y, alpha=None: x - (y if alpha is None else y * alpha),
     "rsub": lambda x, y, alpha=None: y - (x if alpha is None else x * alpha),
@@ -102,7 +118,7 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "div": _divide,
     "floor_divide": lambda x, y: _divide(x, y, "floor"),
     "remainder": Expr.__mod__,
-    "fmod": lambda x, y: where(x < 0, -(-x % apply("abs", y)), x % apply("abs", y)),
+    "fmod": _truncated_remainder,
     "pow": _power,
     "neg": Expr.__neg__,
     "reciprocal": lambda x: apply("div", 1.0, x),
@@ -110,8 +126,8 @@ _RULES: dict[str, Callable[..., Expr]] = {
     "gt": Expr.__gt__,
     "ge": Expr.__ge__,
     "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp_min": lambda x, low, tensor_bounds: _clamp(x, low, None, tensor_bounds),
+    "clamp_max": lambda x, high, tensor_bounds: _clamp(x, None, high, tensor_bounds),
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3.0, 0.0, 6.0) / 6.0,
     "hardswish": lambda x: x * _hardtanh(x + 3.0, 0.0, 6.0) / 6.0,
@@ -123,8 +139,8 @@ _RULES: dict[str, Callable[..., Expr]] = {
         apply("minimum", x, 0.0) - apply("log1p", apply("exp", -apply("abs", x)))
     ),
     "relu": lambda x: where(x <= 0, 0, x),
-    "leaky_relu": _leaky_relu,
-    "_prelu_kernel": _leaky_relu,
+    "leaky_relu": lambda x, slope: where(x > 0.0, x, x * slope),
+    "_prelu_kernel": lambda x, slope: x * where(x > 0.0, 1.0, slope),
     "silu": lambda x: x * apply("sigmoid", x),
     "gelu": _gelu,
     "softplus": _softplus,
@@ -165,6 +181,12 @@ def is_pointwise(step: Step) -> bool:
     return step.name in _RULES
 
 
+def _keep_learned_operands(result: Expr, operands: Iterable[tuple[Any, Any]]) -> None:
+    for x, e in operands:
+        if isinstance(x, Value) and x.fake.requires_grad and E.slots_of(e) - E.slots_of(result):
+            raise Unsupported(UNUSED_PARAMETER)
+
+
 def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
     """`operand` gives the expression of a Value or a number. 16-bit results come back widened."""
     dtype = step.output.dtype
@@ -189,10 +211,17 @@ def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
         )
 
     operands = [convert(name, x) for name, x in args.items()]
+    if step.name.startswith("clamp"):
+        operands.append(len(step.inputs) > 1)
+        learns_low = len(step.inputs) == 3 and step.inputs[1].fake.requires_grad
+        if learns_low and compat.clamp_gradient_at_bound(True) == 1:  # as in torch 2.11
+            raise Unsupported("a learned lower bound, which gets no gradient if it meets the upper")
     try:
         result = _RULES[step.name](*operands)
     except TypeError as error:
         raise Unsupported(str(error)) from None
+    if getattr(example(step.node), "requires_grad", False):
+        _keep_learned_operands(result, zip(args.values(), operands))
     dtype = step.output.dtype
     if "score" not in result.reads:
         return E.rounded(result, dtype)
