@@ -22,8 +22,8 @@ from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.layouts import rearrange, stored_like, wanted_layout
 from inductor_ext.rewrite.tables import Inputs, mark_tables
 from torch_tiles.kernels.plan import hint
-from torch_tiles.kernels.target import target_of
 from torch_tiles.ops import scored_attention as ops
+from torch_tiles.routes import Route, choose_route, machine_of
 from torch_tiles.score import variants
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
@@ -50,8 +50,6 @@ class AttentionRewriter:
 
     def rewrite(self, site: Site) -> Fusion:
         eager, frame = example(site.result), site.frame
-        if not eager.is_cpu and not target_of(eager.device):
-            raise Declined(f"we have no kernel for {eager.device}")
         wanted_order, copy = wanted_layout(self.reader, site)
         token_major = axes.leaves(*wanted_order) == axes.leaves(
             frame.batch, frame.query, frame.heads, frame.group, frame.value_features
@@ -107,10 +105,10 @@ class AttentionRewriter:
         token_major: bool,
     ) -> tuple[Tensor, Tensor | None, Fusion]:
         """The output, the rows' log-sum-exp if the site wants it, and what computes them."""
-        shape, target = site.frame.shape, target_of(query.device)
-        by_kernel = bool(target) and ops.suits_kernel(query, key, value)
-        if not by_kernel and not query.is_cpu:
-            raise Declined(f"our GPU kernels take 16- and 32-bit heads of up to {ops.LARGEST_HEAD}")
+        shape, work = site.frame.shape, ops.work_of(query, key, value)
+        choice = choose_route(work, machine := machine_of(query.device))
+        if choice.route is Route.PORTABLE:  # Inductor does better with the site as it was written
+            raise Declined(choice.reason)
         score = mark_tables(site.score, self.captures)
         if "score" not in masking_of(score).inner.reads:
             raise Declined("a mask replaces every score")
@@ -120,14 +118,15 @@ class AttentionRewriter:
         )
         extras = ["sinks"] * bool(site.sinks) + [f"dropout {site.dropout:g}"] * bool(site.dropout)
 
-        def fusion(kernel: str) -> Fusion:
+        def fusion(kernel: str, why: str) -> Fusion:
             traced, names = tuple(map(hint, shape)), inputs.tensor_names
-            return Fusion(kernel, described, traced, names, inputs.sizes, extras, program.text)
+            return Fusion(kernel, described, traced, names, inputs.sizes, extras, program.text, why)
 
         offered = self.options.kernels == "auto" and self._suits_sdpa(site)
         if offered and (plain := vendor.as_sdpa(program, site.dropout, query, key, value)):
             out = F.scaled_dot_product_attention(query, key, value, **plain)
-            return out, None, fusion("PyTorch SDPA")._replace(text="")
+            why = choose_route(work._replace(vendor_is_faster=True), machine).reason
+            return out, None, fusion("PyTorch SDPA", why)._replace(text="")
         if site.dropout:
             seed = inputs.add(variants.draw_seed(query.device), "seed")
             dropout = variants.dropout(site.dropout, seed, score.dtype)
@@ -142,4 +141,4 @@ class AttentionRewriter:
         if site.wipes_nan:
             out = out.masked_fill((m + l).isnan()[..., None], 0.0)
         lse = _log_sum_exp(m, l) if site.lse else None
-        return out, lse, fusion("Triton template" if by_kernel else "CPU bands")
+        return out, lse, fusion(choice.route.value, choice.reason)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.kernels.plan import hint, known
+from torch_tiles.kernels.target import target_of
 from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
 from torch_tiles.portable import attention as portable
 from torch_tiles.routes import Route, Work, choose_route, machine_of
@@ -29,14 +30,9 @@ _SHORT = 4 * TILE  # up to here, a map costs a kernel more than it saves
 
 def work_of(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Work:
     is_empty = 0 in query.shape or 0 in value.shape
-    return Work(query.dtype, is_empty, max(int(query.shape[3]), int(value.shape[3])))
-
-
-LARGEST_HEAD = 256
-
-
-def suits_kernel(*args: Any) -> bool:
-    return choose_route(work_of(*args), machine_of(args[0].device)).route is Route.TRITON
+    # Triton compiles the head size in. Elsewhere, asking for it would add a guard for nothing.
+    sizes = (int(x.shape[3]) for x in (query, value) if target_of(query.device))
+    return Work(query.dtype, is_empty, max(sizes, default=0))
 
 
 def attend(

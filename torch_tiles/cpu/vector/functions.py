@@ -17,6 +17,7 @@ from torch_tiles.cpu.vector.values import (
     Value,
     alike,
     call,
+    constant,
     fma,
     here,
     intrinsic,
@@ -47,9 +48,10 @@ def _exp_parts(x: Value, precision: torch.dtype) -> tuple[Value, Value, Value]:
     magic = 1.5 * 2.0**mantissa + bias
     shifted = fma(x, _LOG2E, magic)
     rest = fma(x, _LOG2E, magic - shifted)
-    slope: Any = functools.reduce(
-        lambda total, c: fma(total, rest, c), _coefficients(_DEGREES[precision])
-    )
+    highest, *lower = _coefficients(_DEGREES[precision])
+    slope = constant(highest, x.dtype)
+    for coefficient in lower:
+        slope = fma(slope, rest, coefficient)
     return (shifted.view(integer) << mantissa).view(x.dtype), rest, slope
 
 
