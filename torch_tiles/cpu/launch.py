@@ -20,6 +20,7 @@ ABSENT = (0,) * 9  # as a view
 NO_RELAY: Sequence[Any] = (0, 0, 1)
 JOBS_PER_WORKER = 4  # so that jobs of unequal length even out
 _WORK_PER_WORKER = 1 << 18  # multiply-adds that take about as long as waking a thread
+_LINE = 8  # words in a cache line
 _ERRORS = {
     Fault.INDEX: (IndexError, "index out of range in a tensor that the scores or their mask read"),
     Fault.DIVISION: (RuntimeError, "integer division by zero in the scores or their mask"),
@@ -85,7 +86,7 @@ class Launch:
     """A kernel and its words. A tensor among them stands for its address, and None for null."""
 
     def __init__(self, kernel: Code, workers: int, words: list[Any], program: Any = None) -> None:
-        words = [0, 0, workers, *words]
+        words = [len(words) + 3 + _LINE, 0, workers, *words, *[0] * (_LINE * (workers + 1))]
         self._task, self._workers, self._kept = kernel.addresses["task"], workers, (kernel, program)
         self._words = array("q", [word if isinstance(word, int) else 0 for word in words])
         self._rooms = [(i, word) for i, word in enumerate(words) if isinstance(word, _Room)]

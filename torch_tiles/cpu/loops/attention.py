@@ -234,8 +234,8 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
     all_units = ceil_div(call.query.sizes[2], TILE) * (call.query.sizes[1] // call.key.sizes[1])
     shares = ceil_div(all_units, together)
     while True:
-        job = next_job(team)
-        if job >= call.key.sizes[0] * call.key.sizes[1] * shares:
+        job = next_job(team, call.key.sizes[0] * call.key.sizes[1] * shares)
+        if job < 0:
             return
         # Under a causal mask the last bands are the longest, so they go first.
         matrix, share = job // shares, shares - 1 - job % shares

@@ -317,8 +317,8 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
     if not is_safe(program, team):
         return
     while True:
-        job = next_job(team)
-        if job >= call.batch_shares * call.head_shares * relay.runs:
+        job = next_job(team, call.batch_shares * call.head_shares * relay.runs)
+        if job < 0:
             return
         (i, j), run = divmod(job // relay.runs, call.head_shares), job % relay.runs
         for b in range(batch * i // call.batch_shares, batch * (i + 1) // call.batch_shares):

@@ -75,8 +75,8 @@ def blocked_kernel(scratch_for: Callable[..., Any], multiply: Callable[..., None
         down, across = ceil_div(height, call.rows), ceil_div(width, call.columns)
         shares, tiles = relay.runs if shared else 1, ceil_div(length, TILE)
         while True:
-            job = next_job(team)
-            if job >= batch * heads * down * across * shares:
+            job = next_job(team, batch * heads * down * across * shares)
+            if job < 0:
                 return
             box, share = divmod(job, shares)
             i, j = divmod(box // (down * across), heads)

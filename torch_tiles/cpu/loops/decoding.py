@@ -1,7 +1,7 @@
 """Attention for a few queries. Keys are read in place, once for all heads that share them.
 
 Lanes run along the head in both products, and along the keys in the softmax. Where there are too
-few matrices for the threads, the tiles of keys are dealt to runs, whose states are then merged.
+few matrices for the threads, the keys are split into runs, whose states are then merged.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import (
     as_operand,
     as_wide,
+    ceil_div,
     fill,
     lanes_of,
     larger,
@@ -32,7 +33,7 @@ from torch_tiles.cpu.loops.matrices import (
     matrix_at,
     pack_rows,
     plane_vec_product,
-    product,
+    product_streaming_b,
     store_rows,
     words,
 )
@@ -101,17 +102,9 @@ def _attend_tile(
     keys = matrix_at(call.key, box.b, head, box.key, 0)
     keys = in_place_or_packed(keys, box.keys, key_size, scratch.copy, False)
     plane_vec_product(
-        scratch.scores,
-        TILE,
-        queries.data,
-        queries[1],
-        keys.data,
-        keys[1],
-        state.rows,
-        box.keys,
-        key_size,
-        False,
-    )
+        scratch.scores, TILE, queries.data, queries.row_stride, keys.data, keys.row_stride,
+        state.rows, box.keys, key_size, False, TILE * keys.row_stride,
+    )  # fmt: skip
     for row in range(state.rows):
         scores, (h, query) = scratch.scores + row * TILE, divmod(row, box.queries)
         one = Box(box.b, box.h + h, query, 1, box.key, box.keys)
@@ -128,19 +121,10 @@ def _attend_tile(
             run(program, WEIGHT, one, scores, scores, scores)
     values = matrix_at(call.value, box.b, head, box.key, 0)
     values = in_place_or_packed(values, box.keys, value_size, scratch.copy, True)
-    weights = Matrix(scratch.scores, TILE, 1)
-    product(
-        state.acc,
-        state.stride,
-        weights,
-        values.data,
-        values[1],
-        state.rows,
-        value_size,
-        box.keys,
-        True,
-        null(state.acc),
-    )
+    product_streaming_b(
+        state.acc, state.stride, scratch.scores, TILE, 1, values.data, values.row_stride,
+        state.rows, value_size, box.keys, True, null(state.acc), TILE * values.row_stride,
+    )  # fmt: skip
 
 
 @loop
@@ -158,7 +142,9 @@ def _walk(
         own = reach + h * REACH_WORDS
         find_reach(program, Box(box.b, box.h + h, 0, box.queries, 0, 0), own)
         start, stop = min(start, own[0]), max(stop, own[1])
-    for key in range(start + run * TILE, stop, max(runs, 1) * TILE):
+    tiles, shares = ceil_div(max(stop - start, 0), TILE), max(runs, 1)
+    for step in range(tiles * run // shares, tiles * (run + 1) // shares):
+        key = start + step * TILE
         keys = min(TILE, stop - key)
         first, last, full = (keys, 0, heads == 1) if runs else (0, keys, False)
         for h in range(heads if runs else 0):
@@ -212,8 +198,8 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
     if not is_safe(program, team):
         return
     while True:
-        job = next_job(team)
-        if job >= batch * heads * relay.runs:
+        job = next_job(team, batch * heads * relay.runs)
+        if job < 0:
             return
         matrix, run = divmod(job, relay.runs)
         box = Box(matrix // heads, matrix % heads * group, 0, height, 0, 0)

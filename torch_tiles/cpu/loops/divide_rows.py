@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tiles.cpu.loops.bridge import PointerType, loop
-from torch_tiles.cpu.loops.lanes import lanes_of, load, store
+from torch_tiles.cpu.loops.lanes import ceil_div, lanes_of, load, store
 from torch_tiles.cpu.loops.matrices import View, matrix_at
 from torch_tiles.cpu.loops.team import Team, next_job, view_of
 from torch_tiles.cpu.vector.memory import Pointer
@@ -29,8 +29,8 @@ def types_of_call(dtype: torch.dtype) -> list[Any]:
 def kernel(call: Call, program: Pointer, team: Team) -> None:
     _, _, height, width = call.acc.sizes
     while True:
-        first = next_job(team) * call.rows
-        if first >= height:
+        first = next_job(team, ceil_div(height, call.rows)) * call.rows
+        if first < 0:
             return
         for i in range(first, min(first + call.rows, height)):
             acc, l = matrix_at(call.acc, 0, 0, i, 0), call.l[i] if call.l[i] != 0 else 1.0

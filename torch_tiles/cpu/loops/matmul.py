@@ -12,7 +12,7 @@ from torch_tiles.cpu.loops.matrices import (
     pack_rows,
     pack_transposed,
     per_word,
-    product,
+    product_streaming_a,
     stride_for,
     words,
 )
@@ -60,7 +60,10 @@ def _multiply(
         else:
             pack_columns(panel, TILE, part, depth, width)
         c = sums + start * call.rows
-        product(c, TILE, left, panel, TILE, rows, width, words(depth, panel), adds, null(c))
+        count = words(depth, panel)
+        product_streaming_a(
+            c, TILE, left.data, left[1], left[2], panel, TILE, rows, width, count, adds, null(c)
+        )
 
 
 kernel = blocked_kernel(_scratch_for, _multiply)

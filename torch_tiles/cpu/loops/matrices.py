@@ -165,6 +165,14 @@ def moved(matrix: Matrix, row: int, column: int) -> Matrix:
 
 
 _product = vector_code(products.product)
+
+
+@vector_code
+def product_streaming_a(*args: Any) -> None:
+    products.product(*args, streams_a=True)
+
+
+product_streaming_b = _product
 plane_vec_product = vector_code(products.plane_vec_product)
 
 

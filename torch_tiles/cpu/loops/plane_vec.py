@@ -11,7 +11,7 @@ from torch_tiles.cpu.loops.matrices import (
     moved,
     pack_rows,
     plane_vec_product,
-    product,
+    product_streaming_b,
 )
 from torch_tiles.cpu.loops.team import Team, allocate
 from torch_tiles.cpu.vector.memory import Pointer
@@ -41,10 +41,15 @@ def _multiply(
     for start in range(0, columns, TILE):
         c, part, width = sums + start * call.rows, moved(b, 0, start), min(TILE, columns - start)
         if b.row_stride == 1:
-            plane_vec_product(c, TILE, operand, stride, part.data, b[2], rows, width, depth, adds)
+            plane_vec_product(
+                c, TILE, operand, stride, part.data, b[2], rows, width, depth, adds, 4 * b[2]
+            )
         else:
-            part, left = in_place_or_packed(part, depth, width, room, True), Matrix(wide, stride, 1)
-            product(c, TILE, left, part.data, part.row_stride, rows, width, depth, adds, null(c))
+            part = in_place_or_packed(part, depth, width, room, True)
+            product_streaming_b(
+                c, TILE, wide, stride, 1, part.data, part[1], rows, width, depth, adds, null(c),
+                2 * TILE,
+            )  # fmt: skip
 
 
 kernel = blocked_kernel(_scratch_for, _multiply)

@@ -10,6 +10,7 @@ import torch
 from torch_tiles.cpu.loops.bridge import PointerType, loop
 from torch_tiles.cpu.loops.lanes import (
     as_wide,
+    ceil_div,
     is_null,
     lanes_of,
     largest,
@@ -68,8 +69,8 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
         return
     count = batch * heads * height
     while True:
-        first = next_job(team) * call.rows
-        if first >= count:
+        first = next_job(team, ceil_div(count, call.rows)) * call.rows
+        if first < 0:
             return
         for i in range(first, min(first + call.rows, count)):
             (b, h), q = divmod(i // height, heads), i % height

@@ -1,7 +1,7 @@
-"""The threads of one launch: they draw jobs from a counter, and each has scratch memory of its own.
+"""The threads of one launch: each has a share of the jobs, and scratch memory of its own.
 
-A launch's arguments are 64-bit words: the counter, a fault, the number of workers, the kernel's
-own named tuple, and then any program.
+A launch's arguments are 64-bit words: where its counters are, a fault, the number of workers, the
+kernel's own named tuple, any program, and then a cache line with a counter for each worker.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from torch_tiles.cpu.vector.control import either
 from torch_tiles.cpu.vector.memory import POINTER, Pointer
 from torch_tiles.cpu.vector.values import I64, Value, call, constant, here
 
-_COUNTER, _FAULT, _WORKERS, _CALL = range(4)
+_COUNTERS, _FAULT, _WORKERS, _CALL = range(4)
 _LINE = 64  # bytes
 WORDS = PointerType(torch.int64)
 # Numba's own entry reports exceptions through its runtime, which cached code must not need.
@@ -40,6 +40,7 @@ define void @task(i64 %first, i64 %last, ptr %words) {{
 class Team(NamedTuple):
     shared: Pointer  # the launch's words
     allocated: Pointer  # where this thread's newest block is noted. Each notes the one before
+    turn: Pointer  # how many workers' shares this thread has found used up
     first: int  # this thread is workers `first` to just before `last`
     last: int
 
@@ -52,8 +53,18 @@ def _draw(counter: Pointer) -> Value:
 
 
 @loop
-def next_job(team: Team) -> int:
-    return _draw(team.shared + _COUNTER)
+def next_job(team: Team, count: int) -> int:
+    """One of `count`, or -1. A worker's own share is consecutive, which keeps neighbouring data
+    in its cache. It then helps with the others'."""
+    workers = workers_of(team)
+    while team.turn[0] < workers:
+        owner = (team.first + team.turn[0]) % workers
+        counter = team.shared + (team.shared[_COUNTERS] + owner * (_LINE // 8))
+        job = count * owner // workers + _draw(counter)
+        if job < count * (owner + 1) // workers:
+            return job
+        team.turn[0] += 1
+    return -1
 
 
 @loop
@@ -85,10 +96,10 @@ def allocate(team: Team, like: Pointer, count: Value) -> Pointer:
 
 
 @vector_code
-def _new_list() -> Pointer:
-    newest = Pointer.on_stack(torch.int64, 1)
-    newest[0] = 0
-    return newest
+def _new_word() -> Pointer:
+    word = Pointer.on_stack(torch.int64, 1)
+    word[0] = 0
+    return word
 
 
 @vector_code
@@ -159,7 +170,7 @@ def source_of(kernel: Callable[..., None], fields: Any, kinds: list[Any]) -> str
     @cfunc(types.void(types.int64, types.int64, WORDS), _nrt=False, error_model="numpy")
     def task(first: int, last: int, words: Pointer) -> None:
         call, program = read(words + _CALL)
-        team = Team(words, _new_list(), first, last)
+        team = Team(words, _new_word(), _new_word(), first, last)
         kernel(call, program, team)
         while _free_newest(team.allocated):
             pass

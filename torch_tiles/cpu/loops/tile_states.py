@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tiles.cpu.loops.bridge import loop
+from torch_tiles.cpu.loops.lanes import ceil_div
 from torch_tiles.cpu.loops.matrices import View, matrix_at
 from torch_tiles.cpu.loops.program import KEYS, QUERIES, STATE, Box, is_safe, run
 from torch_tiles.cpu.loops.team import Team, next_job, view_of
@@ -30,8 +31,8 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
     batch, heads, bands, tiles = call.states.sizes
     count = batch * heads * bands
     while True:
-        first = next_job(team) * call.rows
-        if first >= count:
+        first = next_job(team, ceil_div(count, call.rows)) * call.rows
+        if first < 0:
             return
         for row in range(first, min(first + call.rows, count)):
             (b, h), band = divmod(row // bands, heads), row % bands

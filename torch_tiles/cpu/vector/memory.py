@@ -118,8 +118,8 @@ class Pointer:
             either(count >= x.lanes, whole, partly)
 
     def prefetch(self) -> None:
-        """Into the second-level cache. Any address is safe."""
-        call("llvm.prefetch", ir.VoidType(), self.ir, I32(0), I32(2), I32(1))
+        """Any address is safe."""
+        call("llvm.prefetch", ir.VoidType(), self.ir, I32(0), I32(3), I32(1))
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

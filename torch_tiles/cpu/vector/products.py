@@ -20,6 +20,7 @@ from torch_tiles.score.expr import wide
 PAIRS = torch.int32
 _TALLEST = 8  # sums in flight that keep two multiply-add units busy; each row takes a pointer too
 _DOT_COLUMNS = 4
+_LINE_BYTES = 64
 
 
 class _BFloat(ir.Type):
@@ -91,11 +92,15 @@ def product(
     depth: Value,
     adds: Value,
     kept: Pointer,
+    b_ahead: Value | None = None,
+    streams_a: bool = False,
 ) -> None:
     """c[i, j] = sum over d of a[i, d] * b[d, j], with lanes along j, in whole vectors.
 
     If `adds`, the old c is added, times `kept[j]` unless that is null. An element of `a` is
     broadcast, so it may have any strides. Each element's sum runs in the order of d.
+    For operands that come from memory: what lies `b_ahead` of each vector of `b` is prefetched,
+    and if it `streams_a`, the rows of `a` that come next.
     """
     lanes, (tallest, widest) = here.processor.lanes(c.dtype), here.processor.register_tile
     for vector, width in _in_pieces((columns + (lanes - 1)) / lanes, _descending(widest)):
@@ -103,10 +108,13 @@ def product(
         for top, height in _in_pieces(rows, _descending(tallest if width == widest else _TALLEST)):
             sums = [[Variable(constant(0, c.dtype, lanes)) for _ in starts] for _ in range(height)]
             for d in steps(0, depth):
-                across = [
-                    (b + d * b_stride + starts[0] + j * lanes).load(lanes) for j in range(width)
-                ]
+                row_of_b = [b + d * b_stride + starts[0] + j * lanes for j in range(width)]
+                across = [place.load(lanes) for place in row_of_b]
+                for place in row_of_b[:: _per_line(b, lanes)] if b_ahead is not None else ():
+                    (place + b_ahead).prefetch()
                 down = a + top * a_stride + d * a_step
+                if streams_a:
+                    (down + ((d & _TALLEST - 1) + height) * a_stride).prefetch()
                 for i, row in enumerate(sums):
                     element = down[i * a_stride]
                     for total, x in zip(row, across):
@@ -120,6 +128,10 @@ def product(
             for row, place in zip(sums, places):
                 for total, target in zip(row, place):
                     target.store(total.value)
+
+
+def _per_line(source: Pointer, lanes: int) -> int:
+    return max(1, _LINE_BYTES // (lanes * source.dtype.itemsize))
 
 
 def _factors(kept: Pointer, start: Value, lanes: int) -> Value:
@@ -141,11 +153,12 @@ def plane_vec_product(
     columns: Value,
     depth: Value,
     adds: Value,
+    b_ahead: Value,
 ) -> None:
     """c[i, j] = sum over d of a[i, d] * b[j, d]. Each lane sums its own slice of d.
 
     `a` is an operand, padded with zeros. `b` is read in place, in its own dtype. Up to three
-    columns of `c` past the last are overwritten.
+    columns of `c` past the last are overwritten. What lies `b_ahead` of `b` is prefetched.
     """
     lanes, each = here.processor.lanes(c.dtype), per_word(a.dtype)
     whole = depth / (lanes * each) * lanes  # in words
@@ -156,6 +169,8 @@ def plane_vec_product(
             inputs = [a + (top + i) * a_stride for i in range(height)]
             for word in steps(0, whole, lanes):
                 _add_slice(sums, inputs, weights, word, None)
+                for column in weights:
+                    (column + word * each + b_ahead).prefetch()
             with when(whole * each < depth):
                 _add_slice(sums, inputs, weights, whole, depth - whole * each)
             for i, row in enumerate(sums):
