@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 _PAST_L2 = 200 << 20
-_TURNS = 4
+_FEWEST_TURNS = 5
+_SHORTEST_CONTEST = 0.04  # seconds; sleeping threads take a while to settle on their cores
 
 
 def copies_past_cache(size: int) -> int:
@@ -26,12 +27,17 @@ def may_decide(device: torch.device) -> bool:
 
 def host_microseconds(contenders: Sequence[Sequence[Callable[[], Any]]]) -> list[float]:
     """The best time of one call of each. They take turns, so that a busy spell slows them alike."""
-    best = [float("inf")] * len(contenders)
-    for _, (i, calls) in itertools.product(range(_TURNS), enumerate(contenders)):
-        start = time.perf_counter()
-        for call in calls:
-            call()
-        best[i] = min(best[i], (time.perf_counter() - start) * 1e6 / len(calls))
+    best, spent = [float("inf")] * len(contenders), [0.0] * len(contenders)
+    for turn in itertools.count():
+        if turn >= _FEWEST_TURNS and min(spent) > _SHORTEST_CONTEST:
+            break
+        for i, calls in enumerate(contenders):
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            seconds = time.perf_counter() - start
+            best[i] = min(best[i], seconds * 1e6 / len(calls))
+            spent[i] += seconds if turn else 0  # the first turn may have compiled
     return best
 
 

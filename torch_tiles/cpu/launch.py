@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu.loader import Code, torch_library
+from torch_tiles.cpu.processor import LINE_BYTES
 from torch_tiles.cpu.programs.layout import Fault
 
 ABSENT = (0,) * 9  # as a view
 NO_RELAY: Sequence[Any] = (0, 0, 1)
 JOBS_PER_WORKER = 4  # so that jobs of unequal length even out
 _WORK_PER_WORKER = 1 << 18  # multiply-adds that take about as long as waking a thread
-_LINE = 8  # words in a cache line
+_LINE = LINE_BYTES // 8  # in words
 _ERRORS = {
     Fault.INDEX: (IndexError, "index out of range in a tensor that the scores or their mask read"),
     Fault.DIVISION: (RuntimeError, "integer division by zero in the scores or their mask"),

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiles.cpu import checks
+from torch_tiles.cpu import checks, processor
 from torch_tiles.cpu.launch import JOBS_PER_WORKER, Launch, load, relay, view, workers_for
-from torch_tiles.cpu.processor import FEW_ROWS
+from torch_tiles.cpu.processor import FEW_ROWS, STRIP
 from torch_tiles.score.expr import wide
 from torch_tiles.score.tile_states import TILE
 
-# A block's sums take 384 kB at most, and a step's panel 64 kB, which any L2 cache holds together.
-_TALLEST, _WIDEST, _STEP = 384, 4 * TILE, 256
+_BLOCK = 1 << 16  # sums: 256 kB, which an L2 cache holds
+_STEP_BYTES = 512  # along K, which makes a panel 32 kB, for the L1 cache
+_WIDEST = 4 * TILE  # a block is this wide only to share the cost of packing its rows
 _STREAMS = 32  # rows of weights that are read side by side: what a prefetcher can follow
 _STEPS_IN_A_RUN = 64  # a longer running sum would lose accuracy
 
@@ -38,33 +39,31 @@ def _even_piece(total: int, largest: int, multiple: int) -> int:
     return _ceil_div(_ceil_div(total, _ceil_div(total, largest)), multiple) * multiple
 
 
-def _plan(
-    sizes: tuple[int, int, int, int],
-    along_k: bool,
-    splits: int | None,
-    interleaved: bool,
-    workers: int,
-) -> _Plan:
-    """`along_k` says that the weights are stored as `nn.Linear` stores them."""
-    count, height, length, width = sizes
+def _plan(x: Tensor, w: Tensor, splits: int | None, interleaved: bool, workers: int) -> _Plan:
+    count, (height, length), width = x.shape[0] * x.shape[1], x.shape[2:], w.shape[3]
+    along_k, step = w.stride(2) == 1, _STEP_BYTES // x.element_size()  # as `nn.Linear` stores w
     jobs = workers * JOBS_PER_WORKER if workers > 1 else 1
     # With `splits` given, one kernel serves all heights, so that a row's bits don't depend on it.
     if height <= FEW_ROWS and splits is None:
         kernel, transposed, rows = "plane_vec", False, height
-        step = 16 * _STEP if along_k else _STREAMS
+        step = 32 * step if along_k else _STREAMS
         shares = _ceil_div(jobs if along_k else workers, count)
         columns = _even_piece(width, min(_ceil_div(width, shares), 16 * _WIDEST), TILE)
     else:
-        # Packing transposes an operand that is stored along K, so the smaller one is packed.
-        kernel, transposed, step = "matmul", along_k and height < width, _STEP
+        # Packing a panel is repaid by the rows that it meets, so a short x is packed, and not w.
+        kernel, transposed = "matmul", along_k and height < min(width, _BLOCK // TILE // 2)
         height, width = (width, height) if transposed else (height, width)
-        columns = _even_piece(width, _WIDEST, TILE)
-        down = _ceil_div(jobs, count * _ceil_div(width, columns))
-        rows = _even_piece(height, max(min(_ceil_div(height, down), _TALLEST), 2 * TILE), 16)
+        in_place = (transposed or x.stride(3) == 1) and processor.host().multiplies(x.dtype)
+        columns = _even_piece(width, TILE if in_place else _WIDEST, TILE)
+        panels, down = count * _ceil_div(width, columns), _ceil_div(height, _BLOCK // columns)
+        # Each block packs its own panels, so there are no more than give all workers as many.
+        while panels * down % workers and panels * down < jobs and (down + 1) * STRIP <= height:
+            down += 1
+        rows = _even_piece(height, _ceil_div(height, down), STRIP)
     boxes = count * _ceil_div(height, rows) * _ceil_div(width, columns)
     runs = splits or max(_ceil_div(length, step * _STEPS_IN_A_RUN), 1)
     if splits is None and boxes < workers:
-        runs = max(runs, min(_ceil_div(jobs, boxes), length // _STEP))
+        runs = max(runs, min(_ceil_div(jobs, boxes), length // (4 * TILE)))
     runs = min(runs, _ceil_div(length, TILE))
     shared = boxes if runs > 1 and workers > 1 and boxes < jobs and runs <= 4 * jobs else 0
     step = TILE if interleaved else min(step, _ceil_div(length, TILE) * TILE)
@@ -92,9 +91,7 @@ def matmul(
     if bias is not None:
         checks.expect("bias", bias, out.shape)
     workers = workers_for(batch * heads * (height + FEW_ROWS) * length * width)
-    plan = _plan(
-        (batch * heads, height, length, width), w.stride(2) == 1, splits, interleaved, workers
-    )
+    plan = _plan(x, w, splits, interleaved, workers)
     size = plan.rows * plan.columns
     parts = relay(plan.boxes, plan.runs, size, wide(dtype)) if plan.boxes else (0, 0, plan.runs)
     operands = (*view(w, w.mT), *view(x, x.mT)) if plan.transposed else (*view(x), *view(w))

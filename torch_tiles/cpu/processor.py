@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+LINE_BYTES = 64
 STRIP = 16  # queries that skip keys together: the float32 lanes of the widest vector
 FEW_ROWS = STRIP // 2  # would leave half of the lanes empty, so those run along the depth instead
 
@@ -38,6 +39,10 @@ class Processor(NamedTuple):
     @property
     def has_bfloat16_dot(self) -> bool:
         return ("bf16" if self.is_arm else "avx512bf16") in self.features
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Without widening it first."""
+        return dtype.itemsize > 2 or (dtype == torch.bfloat16 and self.has_bfloat16_dot)
 
     def has_matrix_units(self, dtype: torch.dtype) -> bool:
         """PyTorch's kernels may use them, and ours don't."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
 from torch_tiles.cpu.loops.blocked import Call, blocked_kernel, types_of_call
 from torch_tiles.cpu.loops.bridge import loop, vector_code
-from torch_tiles.cpu.loops.lanes import as_operand, null, padded, viewed_like
+from torch_tiles.cpu.loops.lanes import as_operand, ceil_div, null, padded, viewed_like
 from torch_tiles.cpu.loops.matrices import (
     Matrix,
     moved,
@@ -12,21 +14,23 @@ from torch_tiles.cpu.loops.matrices import (
     pack_rows,
     pack_transposed,
     per_word,
+    prefetch,
     product_streaming_a,
     stride_for,
     words,
 )
 from torch_tiles.cpu.loops.team import Team, allocate
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import Value, constant
+from torch_tiles.cpu.vector.values import Value, constant, here
 from torch_tiles.score.tile_states import TILE
 
 __all__ = ["Call", "kernel", "types_of_call"]
+_SLAB = 24  # rows between prefetches: whole register tiles of each height
 
 
 @vector_code
-def _bytes_of(like: Pointer) -> Value:
-    return constant(like.dtype.itemsize, like.address.dtype)
+def _multiplies(like: Pointer) -> Value:
+    return constant(here.processor.multiplies(like.dtype), torch.bool)
 
 
 @loop
@@ -45,7 +49,7 @@ def _multiply(
 ) -> None:  # fmt: skip
     left, panel = scratch
     each = per_word(panel)
-    is_operand = _bytes_of(a.data) * each == _bytes_of(panel) and a.column_stride == 1
+    is_operand = _multiplies(a.data) and a.column_stride == 1
     if is_operand and depth % each == 0 and a.row_stride % each == 0:
         left = Matrix(viewed_like(a.data, panel), a.row_stride // each, 1)
     elif a.row_stride == 1:
@@ -59,11 +63,16 @@ def _multiply(
             pack_transposed(panel, TILE, Matrix(part.data, b.column_stride, 1), width, depth)
         else:
             pack_columns(panel, TILE, part, depth, width)
-        c = sums + start * call.rows
-        count = words(depth, panel)
-        product_streaming_a(
-            c, TILE, left.data, left[1], left[2], panel, TILE, rows, width, count, adds, null(c)
-        )
+        upcoming = moved(b, 0, start + TILE) if start + TILE < columns else moved(b, depth, 0)
+        shares, count = ceil_div(rows, _SLAB), words(depth, panel)
+        for share in range(shares):
+            prefetch(upcoming, depth, TILE, share, shares)
+            top = share * _SLAB
+            c, slab = sums + (start * call.rows + top * TILE), moved(left, top, 0)
+            product_streaming_a(
+                c, TILE, slab.data, slab.row_stride, slab.column_stride, panel, TILE,
+                min(_SLAB, rows - top), width, count, adds, null(c),
+            )  # fmt: skip
 
 
 kernel = blocked_kernel(_scratch_for, _multiply)

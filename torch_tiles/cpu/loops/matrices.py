@@ -8,7 +8,7 @@ import torch
 
 from torch_tiles.cpu.loops.bridge import loop, vector_code
 from torch_tiles.cpu.loops.lanes import is_null, lanes_of, load, null, padded, store
-from torch_tiles.cpu.processor import FEW_ROWS, STRIP
+from torch_tiles.cpu.processor import FEW_ROWS, LINE_BYTES, STRIP
 from torch_tiles.cpu.vector import memory, products
 from torch_tiles.cpu.vector.control import either
 from torch_tiles.cpu.vector.memory import Pointer
@@ -78,6 +78,25 @@ def _transpose_square(square: Pointer, stride: Value) -> None:
     places = [square + i * stride for i in range(here.processor.lanes(square.dtype))]
     for place, column in zip(places, memory.transposed([load(place) for place in places])):
         place.store(column)
+
+
+@vector_code
+def _prefetch_line(source: Pointer) -> Value:
+    """Returns how many elements a line holds."""
+    source.prefetch(level=2)
+    return constant(LINE_BYTES // source.dtype.itemsize, torch.int64)
+
+
+@loop
+def prefetch(source: Matrix, rows: int, columns: int, share: int, shares: int) -> None:
+    """One share of a matrix. Arithmetic between the shares hides the wait for memory."""
+    if source.column_stride != 1:
+        rows, columns = columns, rows if source.row_stride == 1 else 0
+        source = Matrix(source.data, source.column_stride, 1)
+    for i in range(rows * share // shares, rows * (share + 1) // shares):
+        j = 0
+        while j < columns:
+            j += _prefetch_line(source.data + (i * source.row_stride + j))
 
 
 @loop

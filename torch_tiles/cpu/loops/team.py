@@ -17,13 +17,13 @@ from numba.extending import intrinsic
 from torch_tiles.cpu.loops.bridge import PointerType, loop, vector_code
 from torch_tiles.cpu.loops.lanes import add_to, is_null
 from torch_tiles.cpu.loops.matrices import View
+from torch_tiles.cpu.processor import LINE_BYTES
 from torch_tiles.cpu.programs.layout import Fault
 from torch_tiles.cpu.vector.control import either
 from torch_tiles.cpu.vector.memory import POINTER, Pointer
 from torch_tiles.cpu.vector.values import I64, Value, call, constant, here
 
 _COUNTERS, _FAULT, _WORKERS, _CALL = range(4)
-_LINE = 64  # bytes
 WORDS = PointerType(torch.int64)
 # Numba's own entry reports exceptions through its runtime, which cached code must not need.
 # No loop raises one.
@@ -59,7 +59,7 @@ def next_job(team: Team, count: int) -> int:
     workers = workers_of(team)
     while team.turn[0] < workers:
         owner = (team.first + team.turn[0]) % workers
-        counter = team.shared + (team.shared[_COUNTERS] + owner * (_LINE // 8))
+        counter = team.shared + (team.shared[_COUNTERS] + owner * (LINE_BYTES // 8))
         job = count * owner // workers + _draw(counter)
         if job < count * (owner + 1) // workers:
             return job
@@ -85,14 +85,14 @@ def has_failed(team: Team) -> bool:
 @vector_code
 def allocate(team: Team, like: Pointer, count: Value) -> Pointer:
     """Aligned to a cache line, and freed when the thread is done. Check `has_failed` before use."""
-    size = count * like.dtype.itemsize + 2 * _LINE
+    size = count * like.dtype.itemsize + 2 * LINE_BYTES
     block = Pointer(call("malloc", POINTER, size.ir), torch.int64)
 
     def note() -> None:
         block[0], team.allocated[0] = team.allocated[0], block.address
 
     either(block.address != 0, note, lambda: team.shared.__setitem__(_FAULT, Fault.MEMORY))
-    return Pointer.at((block.address + (8 + _LINE)) & -_LINE, like.dtype)
+    return Pointer.at((block.address + (8 + LINE_BYTES)) & -LINE_BYTES, like.dtype)
 
 
 @vector_code

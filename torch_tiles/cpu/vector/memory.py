@@ -117,9 +117,9 @@ class Pointer:
         else:
             either(count >= x.lanes, whole, partly)
 
-    def prefetch(self) -> None:
-        """Any address is safe."""
-        call("llvm.prefetch", ir.VoidType(), self.ir, I32(0), I32(3), I32(1))
+    def prefetch(self, level: int = 1) -> None:
+        """Into that level of cache. Any address is safe."""
+        call("llvm.prefetch", ir.VoidType(), self.ir, I32(0), I32(4 - level), I32(1))
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from torch_tiles.cpu.processor import LINE_BYTES
 from torch_tiles.cpu.vector.control import Variable, either, steps, when
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.cpu.vector.values import Value, call, constant, fma, here, smaller, value_of
@@ -20,7 +21,6 @@ from torch_tiles.score.expr import wide
 PAIRS = torch.int32
 _TALLEST = 8  # sums in flight that keep two multiply-add units busy; each row takes a pointer too
 _DOT_COLUMNS = 4
-_LINE_BYTES = 64
 
 
 class _BFloat(ir.Type):
@@ -103,9 +103,9 @@ def product(
     and if it `streams_a`, the rows of `a` that come next.
     """
     lanes, (tallest, widest) = here.processor.lanes(c.dtype), here.processor.register_tile
-    for vector, width in _in_pieces((columns + (lanes - 1)) / lanes, _descending(widest)):
+    for vector, width in _in_pieces((columns + (lanes - 1)) / lanes, range(widest, 0, -1)):
         starts = [(vector + j) * lanes for j in range(width)]
-        for top, height in _in_pieces(rows, _descending(tallest if width == widest else _TALLEST)):
+        for top, height in _in_pieces(rows, _descending(min(tallest * widest // width, _TALLEST))):
             sums = [[Variable(constant(0, c.dtype, lanes)) for _ in starts] for _ in range(height)]
             for d in steps(0, depth):
                 row_of_b = [b + d * b_stride + starts[0] + j * lanes for j in range(width)]
@@ -131,7 +131,7 @@ def product(
 
 
 def _per_line(source: Pointer, lanes: int) -> int:
-    return max(1, _LINE_BYTES // (lanes * source.dtype.itemsize))
+    return max(1, LINE_BYTES // (lanes * source.dtype.itemsize))
 
 
 def _factors(kept: Pointer, start: Value, lanes: int) -> Value:
