@@ -31,6 +31,7 @@ from torch_tiles.cpu.loops.matrices import (
     pack_rows,
     pack_transposed,
     per_word,
+    prefetch,
     store_transposed,
     stride_for,
     tile_product,
@@ -70,6 +71,14 @@ class Tile(NamedTuple):
     blocks: Pointer
 
 
+class Turn(NamedTuple):
+    """A band's place among those that take a tile in turn."""
+
+    unit: int
+    units: int
+    is_last: bool  # of the tile
+
+
 class Band(NamedTuple):
     """Rows are TILE apart."""
 
@@ -81,8 +90,21 @@ class Band(NamedTuple):
 
 
 @loop
+def _prefetch_next(call: Call, box: Box, query: int, queries: int, turn: Turn) -> None:
+    """These queries' share of what is read after this tile, which short inputs would wait for."""
+    head, key = box.h * call.key.sizes[1] // call.query.sizes[1], box.key - box.key % TILE + TILE
+    if turn.is_last:
+        head, key = head + 1, 0
+        for view, h in ((call.out, box.h), (call.query, box.h + 1)):
+            prefetch(matrix_at(view, box.b, h, query, 0), queries, view.sizes[3], 0, 1)
+    share, shares = (turn.unit * TILE + query % TILE) // queries, turn.units * TILE // queries
+    for view in (call.key, call.value):
+        prefetch(matrix_at(view, box.b, head, key, 0), TILE, view.sizes[3], share, shares)
+
+
+@loop
 def _attend_block(
-    call: Call, program: Pointer, tile: Tile, band: Band, box: Box, at: Pointer
+    call: Call, program: Pointer, tile: Tile, band: Band, box: Box, at: Pointer, turn: Turn
 ) -> None:
     first, scores, like = at[0], tile.scores, call.query.data
     keys = Matrix(tile.keys.data + at[2] * tile.keys.row_stride, tile.keys.row_stride, 1)
@@ -96,6 +118,7 @@ def _attend_block(
     run(program, INNER if at[4] else MASKED, box, scores, scores, tile.maxima)
 
     for i in range(0, box.queries, lanes_of(scores)):
+        _prefetch_next(call, box, box.query + i, lanes_of(scores), turn)
         m, l = band.m + (first + i), band.l + (first + i)
         shift, total = shift_of(load(tile.maxima + i)), spread(0.0, scores)
         for k in range(box.keys):
@@ -175,9 +198,10 @@ def _walk(
                     tile.values.data, tile.values[2], values, box.keys, call.value.sizes[3]
                 )
                 packed = True
+            turn = Turn(i, units, key + TILE >= last)
             for j in range(count):
                 block = tile.blocks + j * BLOCK_WORDS
-                _attend_block(call, program, tile, band, part_of_box(box, block), block)
+                _attend_block(call, program, tile, band, part_of_box(box, block), block, turn)
 
 
 @loop
