@@ -118,6 +118,18 @@ def test_one_graph_serves_every_number_of_rows(clock):
 
 
 @on_the_cpu
+def test_sdpa_with_a_dynamic_head_size_is_fused_once():
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    assert inductor_ext.explain(f, dynamic=True)(*qkv()).sites[0].kernel == "CPU kernel"
+    compiled = torch.compile(f, backend="tiles", dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for size in (32, 24):
+            assert_matches_eager(compiled, f, qkv(size=size, grad=True))
+
+
+@on_the_cpu
 def test_linear_layers_under_autocast_forward_mode_and_vmap(clock):
     def cast(x, weight):
         with torch.autocast("cpu"):

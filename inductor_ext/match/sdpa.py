@@ -42,7 +42,10 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
     value = trace(args["value"], layout(args["value"], columns, features[1]), scalable=False)
     query = trace(args["query"], layout(args["query"], rows, features[0]), scalable=True)
 
-    scale = captures.number(head_size**-0.5 if args["scale"] is None else args["scale"])
+    if args["scale"] is None and isinstance(head_size, torch.SymInt):
+        scale = E.apply("rsqrt", E.cast(captures.number(head_size), torch.float64))
+    else:
+        scale = captures.number(head_size**-0.5 if args["scale"] is None else args["scale"])
     score = E.score(out.dtype) * (E.cast(scale, E.wide(out.dtype)) * (query.factor * key.factor))
     scores = [*lead, rows, columns]
     follower = Follower(reader, captures, rows, columns, training)

@@ -88,24 +88,26 @@ class Launch:
 
     def __init__(self, kernel: Code, workers: int, words: list[Any], program: Any = None) -> None:
         words = [len(words) + 3 + _LINE, 0, workers, *words, *[0] * (_LINE * (workers + 1))]
+        _Pool.started |= workers > 1
         self._task, self._workers, self._kept = kernel.addresses["task"], workers, (kernel, program)
         self._words = array("q", [word if isinstance(word, int) else 0 for word in words])
         self._rooms = [(i, word) for i, word in enumerate(words) if isinstance(word, _Room)]
-        self._places = [i for i, word in enumerate(words) if isinstance(word, Tensor)]
-        self.tensors = [words[i] for i in self._places]
+        self.tensors = {i: word for i, word in enumerate(words) if isinstance(word, Tensor)}
 
-    def __call__(self, tensors: Sequence[Tensor] | None = None) -> None:
-        """On its own tensors, or on others with the same layouts."""
+    def __call__(self) -> None:
+        self.run([(place, place) for place in self.tensors], self.tensors)
+
+    def run(self, places: Sequence[tuple[int, int]], tensors: Any) -> None:
+        """On tensors laid out as its own were. `places` says which word each one's address is."""
         words, rooms = self._words[:], []
-        for i, t in zip(self._places, tensors or self.tensors):
-            words[i] = t.data_ptr()
+        for place, i in places:
+            words[place] = tensors[i].data_ptr()
         for i, (size, zeroed) in self._rooms:
             rooms.append(
                 (torch.zeros if zeroed else torch.empty)(size, dtype=torch.int8, device="cpu")
             )
             words[i] = rooms[-1].data_ptr()
         grain = self._workers if _Pool.lost else 1
-        _Pool.started |= self._workers > 1
         if _parallel_for(0, self._workers, grain, self._task, words.buffer_info()[0]):
             raise RuntimeError("PyTorch's thread pool failed to run a kernel of torch-tiles")
         if words[1]:

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # twice as quick as `empty_strided`
 
 _MOST_KEPT = 1024
+_SCALARS = frozenset({bool, int, str, type(None), torch.dtype})
 _resolve = functools.cache(pkgutil.resolve_name)
 Repeat = Callable[[list[Tensor]], list[Tensor]]  # the input tensors -> the outputs
 
@@ -18,11 +20,14 @@ Repeat = Callable[[list[Tensor]], list[Tensor]]  # the input tensors -> the outp
 def _layouts(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     found: list[Any] = []
     for x in args:
-        if isinstance(x, Tensor):
+        kind = type(x)
+        if kind in _SCALARS:
+            found.append(x)
+        elif kind is list or kind is tuple:
+            found.append(_layouts(x, tensors))
+        else:
             tensors.append(x)
             found += (x.shape, x.stride(), x.dtype, x.is_cpu)
-        else:
-            found.append(_layouts(x, tensors) if isinstance(x, list | tuple) else x)
     return tuple(found)
 
 
@@ -36,18 +41,15 @@ def _detached(x: Any) -> Any:
 def _repeat_of(launch: Any, inputs: list[Tensor], outputs: list[Tensor]) -> Repeat | None:
     """None if the launch reads a tensor that its planner made, such as a converted one."""
     slots = {id(t): i for i, t in enumerate(inputs + outputs)}
-    if not all(id(t) in slots for t in launch.tensors):
+    if not all(id(t) in slots for t in launch.tensors.values()):
         return None
-    order, launch.tensors = [slots[id(t)] for t in launch.tensors], None
-    layouts = [(t.shape, t.stride(), t.dtype) for t in outputs]
+    places = [(place, slots[id(t)]) for place, t in launch.tensors.items()]
+    layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in outputs]
+    launch.tensors = {}
 
     def repeat(tensors: list[Tensor]) -> list[Tensor]:
-        like = tensors[0]
-        made = [
-            like.new_empty_strided(shape, steps, dtype=dtype) for shape, steps, dtype in layouts
-        ]
-        tensors = tensors + made
-        launch([tensors[i] for i in order])
+        made = [_empty_strided_cpu(*layout) for layout in layouts]
+        launch.run(places, tensors + made)
         return made
 
     return repeat
@@ -58,28 +60,31 @@ class PlannedOp:
 
     def __init__(self, allocate: Callable[..., Any], planner_name: str) -> None:
         self._allocate, self._planner_name = allocate, planner_name
-        self._plans: dict[Any, tuple[Repeat, type]] = {}
+        self._plans: dict[Any, tuple[Repeat | None, Any]] = {}
 
-    def __call__(self, *args: Any) -> Any:
-        return self.run(args)[0]
-
-    def run(self, args: Sequence[Any]) -> tuple[Any, Repeat | None]:
+    def __call__(self, *args: Any, notify: Callable[..., None] | None = None) -> Any:
+        """`notify(repeat, args, outputs)` is told how to do the same again, if there is a way."""
         tensors: list[Tensor] = []
         key = _layouts(args, tensors), torch.get_num_threads()
-        if plan := self._plans.get(key):
-            repeat, kind = plan
+        repeat, kind = self._plans.get(key) or (None, None)
+        if repeat is None:
+            outputs, repeat, kind = self._plan(key, args)
+        else:
             outputs = repeat(tensors)
-            return outputs[0] if kind is Tensor else kind(outputs), repeat
+        if notify and repeat:
+            notify(repeat, args, outputs)
+        return outputs[0] if kind is Tensor else kind(outputs)
+
+    def _plan(self, key: Any, args: Sequence[Any]) -> tuple[list[Tensor], Repeat | None, Any]:
         args = _detached(args)
         results = self._allocate(*args)
-        if not (launch := _resolve(self._planner_name)(results, *args)):
-            return results, None
-        launch()
-        inputs: list[Tensor] = []
-        _layouts(args, inputs)
         outputs = [results] if isinstance(results, Tensor) else list(results)
-        if found := _repeat_of(launch, inputs, outputs):
-            if len(self._plans) >= _MOST_KEPT:
-                self._plans.clear()
-            self._plans[key] = found, type(results)
-        return results, found
+        repeat, inputs = None, list[Tensor]()
+        if launch := _resolve(self._planner_name)(results, *args):
+            launch()
+            _layouts(args, inputs)
+            repeat = _repeat_of(launch, inputs, outputs)
+        if len(self._plans) >= _MOST_KEPT:
+            self._plans.clear()
+        self._plans[key] = repeat, type(results)
+        return outputs, repeat, type(results)

@@ -22,6 +22,7 @@ from torch_tiles.routes import machine_of
 
 _MOST_KEPT = 4096
 _PLAIN = (Tensor, torch.nn.Parameter)
+_SEQUENCES = (tuple, list)
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -62,7 +63,7 @@ def _assemble(views: Any, tensors: Iterator[Tensor]) -> Any:
         same = x.shape == views.shape and x.stride() == views.strides
         # Detached, since autograd limits writes to a view, and a result must be free of that.
         return x if same else x.as_strided(views.shape, views.strides).detach()
-    if isinstance(views, tuple | list):
+    if isinstance(views, _SEQUENCES):
         items = [_assemble(item, tensors) for item in views]
         return tuple.__new__(type(views), items) if isinstance(views, tuple) else items
     return views
@@ -81,7 +82,7 @@ def _signature(x: Any, tensors: list[Tensor]) -> Any:
         return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
     if kind in _SCALARS:
         return kind, x
-    if isinstance(x, tuple | list):
+    if isinstance(x, _SEQUENCES):
         return tuple([_signature(item, tensors) for item in x])
     raise _Unusual
 

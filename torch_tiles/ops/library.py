@@ -57,12 +57,9 @@ class Implementation:
             outputs, run = self.allocate(*args), _resolve("torch_tiles.kernels.eager:run")
             run(self.planner, target_of(args[0].device), _listed(outputs), *args)
             return outputs
-        outputs, repeat = (
-            self.on_cpu.run(args) if route is Route.CPU else (self.in_pytorch(*args), None)
-        )
-        if repeat:
-            replay.record(repeat, args, _listed(outputs))
-        return outputs
+        if route is Route.CPU:
+            return self.on_cpu(*args, notify=replay.record)
+        return self.in_pytorch(*args)
 
 
 def _listed(outputs: Any) -> Sequence[Tensor]:

@@ -57,6 +57,7 @@ from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.tile_states import FULL, PARTIAL, TILE
 
 __all__ = ["Call", "kernel", "types_of_call"]
+_SHORT = 4 * TILE
 
 
 class Scratch(NamedTuple):
@@ -94,25 +95,25 @@ def _raise_maximum(state: State, row: int, m: float) -> float:
 
 
 @loop
-def _ahead(view: View, box: Box, last: bool) -> int:
-    """How far it is from this tile to the one that is likely to be read next."""
-    if not last:
+def _ahead(view: View) -> int:
+    """How far to prefetch: a tile, or where a matrix is too short to get going, a whole one."""
+    if view.sizes[2] > _SHORT:
         return TILE * view.strides[2]
-    return view.strides[1 if view.sizes[1] > 1 else 0] - box.key * view.strides[2]
+    return view.strides[1 if view.sizes[1] > 1 else 0]
 
 
 @loop
 def _attend_tile(
-    call: Call, program: Pointer, scratch: Scratch, state: State, box: Box, full: bool, last: bool
+    call: Call, program: Pointer, scratch: Scratch, state: State, box: Box, full: bool
 ) -> None:
-    """`box.h` is the group's first head. After the `last` tile comes the next matrix's first."""
+    """`box.h` is the group's first head."""
     key_size, value_size = call.key.sizes[3], call.value.sizes[3]
     head, queries = box.h * call.key.sizes[1] // call.query.sizes[1], scratch.queries
     keys = matrix_at(call.key, box.b, head, box.key, 0)
     keys = in_place_or_packed(keys, box.keys, key_size, scratch.copy, False)
     plane_vec_product(
         scratch.scores, TILE, queries.data, queries.row_stride, keys.data, keys.row_stride,
-        state.rows, box.keys, key_size, False, _ahead(call.key, box, last),
+        state.rows, box.keys, key_size, False, _ahead(call.key),
     )  # fmt: skip
     for row in range(state.rows):
         scores, (h, query) = scratch.scores + row * TILE, divmod(row, box.queries)
@@ -132,7 +133,7 @@ def _attend_tile(
     values = in_place_or_packed(values, box.keys, value_size, scratch.copy, True)
     product_streaming_b(
         state.acc, state.stride, scratch.scores, TILE, 1, values.data, values.row_stride,
-        state.rows, value_size, box.keys, True, null(state.acc), _ahead(call.value, box, last),
+        state.rows, value_size, box.keys, True, null(state.acc), _ahead(call.value),
     )  # fmt: skip
 
 
@@ -164,7 +165,7 @@ def _walk(
                 first, last, full = min(first, seen[0]), max(last, seen[1]), full and seen[2]
         if first < last:
             visible = Box(box.b, box.h, 0, box.queries, key + first, last - first)
-            _attend_tile(call, program, scratch, state, visible, full, key + last < min(key + TILE, length) or key + TILE >= stop)
+            _attend_tile(call, program, scratch, state, visible, full)
 
 
 @loop

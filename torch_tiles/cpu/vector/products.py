@@ -111,7 +111,7 @@ def product(
                 row_of_b = [b + d * b_stride + starts[0] + j * lanes for j in range(width)]
                 across = [place.load(lanes) for place in row_of_b]
                 for place in row_of_b[:: _per_line(b, lanes)] if b_ahead is not None else ():
-                    (place + b_ahead).prefetch()
+                    (place + b_ahead).prefetch(level=2)
                 down = a + top * a_stride + d * a_step
                 if streams_a:
                     (down + ((d & _TALLEST - 1) + height) * a_stride).prefetch()
@@ -170,7 +170,7 @@ def plane_vec_product(
             for word in steps(0, whole, lanes):
                 _add_slice(sums, inputs, weights, word, None)
                 for column in weights:
-                    (column + word * each + b_ahead).prefetch()
+                    (column + word * each + b_ahead).prefetch(level=2)
             with when(whole * each < depth):
                 _add_slice(sums, inputs, weights, whole, depth - whole * each)
             for i, row in enumerate(sums):
