@@ -104,7 +104,7 @@ def test_each_spelling_keeps_eagers_strides(clock):
     def f(x, w, bias):
         return F.linear(x, w), torch.addmm(bias, x, w.T), x[::2, None] @ w.T, x[0] @ w.T
 
-    args = randn(700, 50).T, randn(300, 1400)[:, ::2] / 26, randn(50, 1)
+    args = randn(700, 50).T, randn(300, 1400)[:, ::2] / 26, randn(300)
     assert_matches_eager(torch.compile(f, backend="tiles"), f, args)
     assert [site.fused for site in inductor_ext.explain(f)(*args).sites] == [True] * 4
 

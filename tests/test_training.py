@@ -29,7 +29,8 @@ def t5(dropout):
 def losses(model, batches, steps, compiled):
     model = copy.deepcopy(model)
     call = torch.compile(model, backend="tiles", options=OPTIONS) if compiled else model
-    rate = 0.1 if model.config.is_encoder_decoder else 0.03
+    # At 0.1, T5 is unstable: eager in float32 drifts 0.25% from eager in float64.
+    rate = 0.05 if model.config.is_encoder_decoder else 0.03
     optimizer, found = torch.optim.SGD(model.parameters(), rate), []
     torch.manual_seed(1)
     for step in range(steps):

@@ -27,7 +27,7 @@ def suits_template(product: Product, options: Options) -> bool:
         return False
     route = choose_route(Work(out.dtype), machine_of(out.device)).route
     if route is Route.CPU:
-        return options.kernels != "auto" or hint(w.numel()) >= _FEWEST_WEIGHTS
+        return hint(w.numel()) >= _FEWEST_WEIGHTS
     if route is not Route.TRITON or (out.is_cpu and options.kernels == "auto"):
         return False
     rows = math.prod(x.shape[:-1])

@@ -44,6 +44,15 @@ def test_strided_operands_are_not_read_past():
     assert_accurate(plane_vec_matmul, plain, x[:, 3:205:2].normal_(), w[:, 1:102].normal_().T)
 
 
+def test_what_the_backward_does_not_need_may_be_written():
+    x, w, bias = randn(3, 40, grad=True), randn(40, 9), randn(9)
+    hidden = x * 2
+    out = plane_vec_matmul(hidden, w, bias)
+    hidden += 1
+    bias += 1
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], 2 * w.sum(1).expand(3, -1))
+
+
 def test_float32_out_of_half_inputs():
     x, w = randn(2, 300, dtype=torch.float16), randn(300, 20, dtype=torch.float16)
     found = plane_vec_matmul(x, w, out_dtype=torch.float32)

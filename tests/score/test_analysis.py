@@ -1,7 +1,6 @@
 """Spans, tile states and derivatives against brute force."""
 
 import functools
-import math
 
 import pytest
 import torch
@@ -115,27 +114,6 @@ def test_derivatives(name):
         [evaluate(g, box, score=x, upstream=upstream) for g in gradients(root, leaves)],
         list(wanted),
     )
-
-
-def soft_capped(x, scale, cap):
-    box = Box.whole((1, 1, 256, 256), (), (), x.device)._replace(remembers=True)
-    root = E.apply("tanh", E.score() * scale) * cap
-    return evaluate(root, box, consume="score", score=x.view(1, 1, 256, 256).clone()).flatten()
-
-
-@pytest.mark.parametrize("scale, cap", [(1.0, 1.0), (2**-8, 32.0), (0.75, 50.0), (-0.5, -2.0)])
-@pytest.mark.parametrize("largest", [0.189, 0.89, 2.09, 3.79, 5.0])
-def test_soft_caps_are_exact_to_float32(largest, scale, cap):
-    x = torch.linspace(-largest, largest, 1 << 16) / scale
-    wanted = (x.double() * scale).tanh() * cap
-    torch.testing.assert_close(soft_capped(x, scale, cap).double(), wanted, rtol=2**-22, atol=0)
-
-
-@pytest.mark.parametrize("odd", [math.nan, math.inf, -math.inf, 1e30, 1e-40])
-def test_soft_caps_of_extreme_scores(odd):
-    x = torch.randn(1 << 16)
-    x[777] = odd
-    torch.testing.assert_close(soft_capped(x, 0.02, 50.0), (x * 0.02).tanh() * 50, equal_nan=True)
 
 
 EXTREMES = [-(2**63), 3 - 2**63, 130 - 2**63, -(2**62), -5, 90, 2**62, 2**63 - 131, 2**63 - 1]

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # twice as quick as `empty_strided`
 
 _MOST_KEPT = 1024
+# Twice as quick as `torch.empty_strided`. Inductor's own code calls it too.
+_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _SCALARS = frozenset({bool, int, str, type(None), torch.dtype})
 _resolve = functools.cache(pkgutil.resolve_name)
 Repeat = Callable[[list[Tensor]], list[Tensor]]  # the input tensors -> the outputs
@@ -66,7 +67,7 @@ class PlannedOp:
         """`notify(repeat, args, outputs)` is told how to do the same again, if there is a way."""
         tensors: list[Tensor] = []
         key = _layouts(args, tensors), torch.get_num_threads()
-        repeat, kind = self._plans.get(key) or (None, None)
+        repeat, kind = self._plans.get(key) or (None, Tensor)
         if repeat is None:
             outputs, repeat, kind = self._plan(key, args)
         else:

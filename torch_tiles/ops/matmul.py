@@ -110,13 +110,21 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return relayed_matmul(a, b, None, None, False, a.dtype) if on_cpu else a @ b
 
 
+def _save(ctx: Any, args: Any, _: Tensor) -> list[Tensor | None]:
+    """No more than `torch.addmm` does, so that the rest may be written before the backward."""
+    x, w, bias = args[:3]
+    ctx.dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
+    ctx.along_k = known(w.stride(2) == 1)
+    return [x if ctx.needs_input_grad[1] else None, w if ctx.needs_input_grad[0] else None]
+
+
 def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
-    x, w, bias = ctx.saved_tensors
-    d_out = upstream.to(x.dtype)
+    x, w = ctx.saved_tensors
+    d_out = upstream.to(ctx.dtype)
     d_x, d_w = _product(d_out, w.mT) if ctx.needs[0] else None, None
     if ctx.needs[1]:  # laid out as w is, so that a linear layer's gradient needs no copy
-        d_w = _product(d_out.mT, x).mT if known(w.stride(2) == 1) else _product(x.mT, d_out)
-    return [d_x, d_w, upstream.to(bias.dtype) if ctx.needs[2] else None, None, None, None]
+        d_w = _product(d_out.mT, x).mT if ctx.along_k else _product(x.mT, d_out)
+    return [d_x, d_w, upstream.to(ctx.bias_dtype) if ctx.needs[2] else None, None, None, None]
 
 
 def work_of(x: Tensor, w: Tensor, *_: Any) -> Work:
@@ -134,6 +142,6 @@ relayed_matmul = define(
         "matmul:plan_matmul",
         "matmul:matmul",
     ),
-    Gradient(lambda ctx, args, _: args[:3], _backward),
+    Gradient(_save, _backward),
     fold_into_batch,
 )

@@ -188,7 +188,7 @@ _product = vector_code(products.product)
 
 @vector_code
 def product_streaming_a(*args: Any) -> None:
-    products.product(*args, streams_a=True)
+    products.product(*args, streams_a=True)  # type: ignore[misc]
 
 
 product_streaming_b = _product

@@ -26,7 +26,7 @@ from torch_tiles.cpu.vector.values import (
     where,
 )
 
-# Of the polynomial for 2^x. Its error is then well within a rounding to that dtype.
+# Of the polynomial for exp. Its error is then well within a rounding to that dtype.
 _DEGREES = {torch.bfloat16: 3, torch.float16: 4, torch.float32: 6, torch.float64: 11}
 _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _LOG2E = math.log2(math.e)
@@ -34,41 +34,41 @@ _LOG2E = math.log2(math.e)
 
 @functools.cache
 def _coefficients(degree: int) -> list[float]:
-    """Of (2^x - 1) / x for |x| <= 1/2, highest first. Chebyshev's nodes spread the error evenly."""
-    series = [math.log(2) ** n / math.factorial(n) for n in range(1, 20)]
-    expansion = np.polynomial.Polynomial(series).convert([-0.5, 0.5], np.polynomial.Chebyshev)
-    return expansion.cutdeg(degree - 1).convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+    """Of (exp(x) - 1 - x) / x^2 near zero, highest first. Chebyshev's spread the error evenly."""
+    series, reach = [1 / math.factorial(n) for n in range(2, 22)], math.log(2) / 2
+    expansion = np.polynomial.Polynomial(series).convert([-reach, reach], np.polynomial.Chebyshev)
+    return expansion.cutdeg(degree - 2).convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
 
 
 def _exp_parts(x: Value, precision: torch.dtype) -> tuple[Value, Value, Value]:
-    """exp(x) as power * (1 + rest * slope), where `power` is a power of two."""
+    """exp(x) as power * (1 + rest + rest^2 * curve), where `power` is a power of two."""
     info, integer = torch.finfo(x.dtype), _INTEGERS[x.dtype]
     mantissa, bias = round(-math.log2(info.eps)), round(1 - math.log2(info.tiny))
     # Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
     magic = 1.5 * 2.0**mantissa + bias
     shifted = fma(x, _LOG2E, magic)
-    rest = fma(x, _LOG2E, magic - shifted)
+    rest = fma(shifted - magic, -math.log(2), x)
     highest, *lower = _coefficients(_DEGREES[precision])
-    slope = constant(highest, x.dtype)
+    curve = constant(highest, x.dtype)
     for coefficient in lower:
-        slope = fma(slope, rest, coefficient)
-    return (shifted.view(integer) << mantissa).view(x.dtype), rest, slope
+        curve = fma(curve, rest, coefficient)
+    return (shifted.view(integer) << mantissa).view(x.dtype), rest, curve
 
 
 def exp_of_negative(x: Value, precision: torch.dtype) -> Value:
     """exp(x) for x <= 0. What would be subnormal, and so slow to multiply, is zero."""
-    power, rest, slope = _exp_parts(x, precision)
+    power, rest, curve = _exp_parts(x, precision)
     floor = math.log(torch.finfo(x.dtype).tiny) + 1
-    return where(x < floor, 0.0, fma(rest, slope, 1.0) * power)
+    return where(x < floor, 0.0, fma(fma(curve, rest, 1.0), rest, 1.0) * power)
 
 
 def _tanh(x: Value) -> Value:
-    """From exp(2x) - 1, which is accurate near zero too. Soft-capping makes it worth inlining."""
+    """From exp(2|x|) - 1, which is accurate near zero too. Soft-capping makes it worth inlining."""
     if x.dtype == torch.float64:
         return _library("tanh", x)
-    power, rest, slope = _exp_parts(smaller(20.0, larger(-20.0, x + x)), x.dtype)
-    less_one = fma(rest * slope, power, power - 1.0)
-    return less_one / (less_one + 2.0)
+    power, rest, curve = _exp_parts(smaller(20.0, _absolute(x + x)), x.dtype)
+    less_one = fma(fma(rest * rest, curve, rest), power, power - 1.0)
+    return intrinsic("copysign", less_one / (less_one + 2.0), x)
 
 
 def _library(name: str, *operands: Value) -> Value:
