@@ -40,7 +40,8 @@ def view_of_states(states: Tensor | None, program: str, shape: tuple[int, ...]) 
     if states is None:
         return view(None)
     checks.expect("states", states, states.shape, torch.int8)
-    return view(states, states.expand(*shape[:2], *states_shape(parse(program).score, shape)[2:]))
+    rows, columns = states_shape(parse(program).score, shape)[2:]
+    return view(states, states[:, :, :rows, :columns].expand(*shape[:2], rows, columns))
 
 
 def attention(
@@ -93,7 +94,7 @@ def tile_states(
     sizes: Sequence[int],
     shape: Sequence[int],
 ) -> Launch:
-    compiled, words = checks.program_for("tile_states", program, None, shape, captures, sizes)
+    compiled, words = checks.program_for("tile_states", program, None, shape[:4], captures, sizes)
     workers = workers_for(states.numel() * TILE * TILE)
     rows = -(-math.prod(states.shape[:3]) // (workers * JOBS_PER_WORKER))
     return Launch(load("tile_states"), workers, [*view(states), rows, *words], compiled)

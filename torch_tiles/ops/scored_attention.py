@@ -52,6 +52,10 @@ def attend(
 
     def make_map() -> Tensor:
         shape, detached = [*query.shape[:3], key.shape[2]], [t.detach() for t in captures]
+        if not all(isinstance(n, int) for n in shape[2:]):
+            # PyTorch guards on whether a size is 1, and short inputs would then compile apart.
+            tiles = states_shape(program.score, tuple(shape))[2:]
+            shape += [n if isinstance(n, int) else torch.sym_max(n, 2) for n in tiles]
         return tile_states(query.detach(), program.text, detached, sizes, shape)
 
     mapped = _needs_map(program.score, query, key, value, learns_keys=any(learning[:2]))
@@ -75,7 +79,8 @@ def _needs_map(score: Expr, query: Tensor, key: Tensor, value: Tensor, learns_ke
 def _allocate_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:
-    _, heads, rows, columns = tiles = states_shape(parse(program).score, tuple(shape))
+    least = states_shape(parse(program).score, tuple(shape[:4]))
+    _, heads, rows, columns = tiles = (*least[:2], *(shape[4:] or least[2:]))
     # With any other stride for a lone head, torch 2.11 guards on whether there is one tile.
     strides = heads * rows * columns, 0 if known(heads == 1) else rows * columns, columns, 1
     return anchor.new_empty_strided(tiles, strides, dtype=torch.int8)
@@ -85,11 +90,12 @@ def _portable_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:
     return portable.tile_states(
-        parse(program).score, Box.whole(shape, captures, sizes, anchor.device)
+        parse(program).score, Box.whole(shape[:4], captures, sizes, anchor.device)
     )
 
 
-# `anchor` only names the device, since a mask may have no captures.
+# `anchor` only names the device, since a mask may have no captures. `shape` is that of the scores,
+# and then perhaps the map's rows and columns: two where there is one tile, which is then repeated.
 tile_states = define(
     "tile_states(Tensor anchor, str program, Tensor[] captures, SymInt[] sizes, SymInt[] shape)"
     " -> Tensor",

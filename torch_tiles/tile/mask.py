@@ -130,8 +130,15 @@ def classify_tiles(
     row = tl.program_id(0) // batches
     b, h, band = row // (shape[1] * shape[2]), row // shape[2] % shape[1], row % shape[2]
     tiles = (tl.program_id(0) % batches * S.batch + tl.arange(0, S.batch))[:, None, None]
-    q = band * TILE + tl.arange(0, S.rows)[None, :, None]
-    k = tiles * TILE + tl.arange(0, S.columns)[None, None, :]
+    # The map may be larger than the scores, and then repeats their last tile.
+    q = (
+        tl.minimum(band, (given.lengths[0] - 1) // TILE) * TILE
+        + tl.arange(0, S.rows)[None, :, None]
+    )
+    k = (
+        tl.minimum(tiles, (given.lengths[1] - 1) // TILE) * TILE
+        + tl.arange(0, S.columns)[None, None, :]
+    )
     state = program("state", At(b, h, q, k), given, None, None)[0]
     state, tiles = (
         tl.reshape(tl.broadcast(state, tiles)[0], [S.batch, 1]),

@@ -29,16 +29,17 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
     if not is_safe(program, team):
         return
     batch, heads, bands, tiles = call.states.sizes
-    count = batch * heads * bands
+    count, height, length = batch * heads * bands, program[QUERIES], program[KEYS]
     while True:
         first = next_job(team, ceil_div(count, call.rows)) * call.rows
         if first < 0:
             return
         for row in range(first, min(first + call.rows, count)):
             (b, h), band = divmod(row // bands, heads), row % bands
-            queries = min(TILE, program[QUERIES] - band * TILE)
+            # The map may be larger than the scores, and then repeats their last tile.
+            query = min(band, (height - 1) // TILE) * TILE
             for tile in range(tiles):
-                keys = min(TILE, program[KEYS] - tile * TILE)
-                box = Box(b, h, band * TILE, queries, tile * TILE, keys)
+                key = min(tile, (length - 1) // TILE) * TILE
+                box = Box(b, h, query, min(TILE, height - query), key, min(TILE, length - key))
                 state = matrix_at(call.states, b, h, band, tile).data
                 run(program, STATE, box, state, state, state)
