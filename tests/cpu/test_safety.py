@@ -47,6 +47,15 @@ def test_a_bad_index_is_refused_in_a_tile_that_is_skipped():
         attend(score, [torch.zeros(5), indices], qkv(70, 300))
 
 
+def test_several_computed_indices_are_all_checked():
+    score = E.score() + table((E.Q + E.K) % 7) + table(E.B * 3 + E.H) + table(E.lag(E.size(0)))
+    args, values = qkv(), torch.zeros(219)
+    wanted = plain_attention(*args, scale=1.0)
+    torch.testing.assert_close(attend(score, [values], args, [69]), wanted, atol=1e-4, rtol=0)
+    with pytest.raises(IndexError):
+        attend(score, [values], args, [70])
+
+
 def test_an_empty_table_is_refused():
     with pytest.raises(IndexError):
         attend(E.score() + table(E.K % 3), [torch.zeros(0)], qkv())

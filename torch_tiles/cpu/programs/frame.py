@@ -80,12 +80,14 @@ class Frame:
     def tiles_of(self, e: Expr) -> Iterator[None]:
         """A loop that moves the frame over the batch entries, heads and keys that `e` reads."""
         batch, heads, keys = (self.shape[x] if x.op in e.reads else 1 for x in (E.B, E.H, E.K))
+        before = dict(self.first), dict(self.counts)
         for b in steps(0, batch):
             for h in steps(0, heads):
                 for k in steps(0, keys, TILE):
                     self.first |= {E.B: b, E.H: h, E.K: k}
                     self.counts[E.K] = smaller(keys - k, TILE)
                     yield
+        self.first, self.counts = before
 
     def scalar(self, root: Expr) -> Value:
         """Of an expression that is the same all over the tile."""
