@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torch_tiles
-from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, compiled, randn
+from benchmarks.case import DEVICE, DTYPE, GPU, HAS_BFLOAT16, Case, Contest, compiled, randn
 
 WINDOW, CAP, BUCKETS = 512, 30.0, 32
 
@@ -240,7 +240,7 @@ def _cpu_cases() -> Iterator[Case]:
         ("causal", (1, 8, 4096, 128)),
         ("window", (1, 4, 8192, 64)),
     ]
-    for half, (variant, shape) in itertools.product((False, True), forward):
+    for half, (variant, shape) in itertools.product({False, HAS_BFLOAT16}, forward):
         yield _case("forward", by_sdpa, variant, shape, half=half, flex=True)
     yield _case("hand-written", by_hand, "padded", (2, 12, 2048, 64), flex=True)
     yield _case("hand-written", by_hand, "window", (1, 12, 4096, 64))

@@ -10,6 +10,8 @@ import torch
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 DTYPE = torch.bfloat16 if GPU else torch.float32
+# Without it, PyTorch multiplies bfloat16 in a reference loop, and is no peer.
+HAS_BFLOAT16 = GPU or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class Contest(NamedTuple):

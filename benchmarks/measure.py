@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.case import DTYPE, GPU, Case, Contest, randn
+from benchmarks.case import DTYPE, GPU, HAS_BFLOAT16, Case, Contest, randn
 from inductor_ext.timing import capture
 
 _ROUNDS = 7
@@ -135,7 +135,9 @@ def ceilings() -> dict[str, float]:
     side = 8192 if GPU else 2048
     a, source = randn(side, side), randn(1 << (28 if GPU else 26))
     half, copy = a.bfloat16(), torch.empty_like(source)
-    calls = {"bfloat16": lambda: half @ half, "bytes": lambda: copy.copy_(source)}
+    calls = {"bytes": lambda: copy.copy_(source)}
+    if HAS_BFLOAT16:
+        calls["bfloat16"] = lambda: half @ half
     if not GPU:  # oneDNN's, which may be twice as fast as `torch.mm`
         calls["float32"] = lambda: torch.ops.mkldnn._linear_pointwise(a, a, None, "none", [], "")
     work = dict.fromkeys(calls, 2 * side**3) | {"bytes": 2 * source.numel() * DTYPE.itemsize}

@@ -13,6 +13,7 @@ from benchmarks import tables
 ROOT = Path(__file__).parent.parent
 MARK = "<!-- The rest is written by `python -m benchmarks.publish`. -->"
 PLOTTED = (
+    "forward",
     "hand-written",
     "held out",
     "SDPA with a mask",
@@ -47,7 +48,7 @@ def main() -> None:
             panel.annotate(f"{mean:.1f}x", (max(ratios), row), (6, -3), textcoords="offset points")
         panel.set(
             xscale="log",
-            title=f"{run['hardware']}, {run['dtype']}",
+            title=f"{run['hardware']}",
             xlabel="times faster than stock torch.compile",
         )
         panel.set_yticks(range(len(groups)), list(groups))

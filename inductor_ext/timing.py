@@ -15,9 +15,9 @@ _FEWEST_TURNS = 5
 _SHORTEST_CONTEST = 0.04  # seconds; sleeping threads take a while to settle on their cores
 
 
-def copies_past_cache(size: int) -> int:
+def copies_past_cache(size: int, most: int = 16) -> int:
     """How many sets of inputs of this many bytes to rotate through, so that none stays cached."""
-    return min(16, 1 + _PAST_L2 // size)
+    return min(most, 1 + _PAST_L2 // size)
 
 
 def may_decide(device: torch.device) -> bool:

@@ -15,6 +15,7 @@ import torch_tiles
 from inductor_ext import contests, timing
 from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.kernels.plan import hint, known, power_of_two
+from torch_tiles.ops.matmul import relayed_matmul
 from torch_tiles.routes import machine_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.masking import masking_of, slope
@@ -74,7 +75,14 @@ def blas_is_faster(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
         rows, depth = layouts[0][0]
         layouts[0] = (min(power_of_two(rows), _MOST_TIMED_ROWS), depth), (depth, 1)
     layouts += [] if bias is None else [((hint(w.shape[1]),), (1,))]
-    return not _first_is_faster((torch_tiles.plane_vec_matmul, _blas), layouts, x, {}, False)
+    ours = torch_tiles.plane_vec_matmul if machine_of(x.device).gpu else _as_compiled
+    return not _first_is_faster((ours, _blas), layouts, x, {}, False)
+
+
+def _as_compiled(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The call that a compiled graph makes. The public function's checks would lose us the race."""
+    bias = None if bias is None else bias.expand(1, 1, len(x), -1)
+    return relayed_matmul.on_cpu(x[None, None], w[None, None], bias, None, False, x.dtype)
 
 
 def _layout_of(x: Tensor) -> Layout:
@@ -103,9 +111,11 @@ def _first_is_faster(
         size = sum(math.prod(shape) for shape, _ in layouts) * dtype.itemsize
         # Only a product of a few rows waits for a CPU's memory.
         rotates = not training and (device.type != "cpu" or layouts[0][0][-2] <= FEW_ROWS)
+        # A model's small layers together outgrow a CPU's last cache, which is far larger than one.
+        copies = timing.copies_past_cache(size, 512 if device.type == "cpu" else 16)
         data = [
             [contests.stand_in(*each, dtype, device).requires_grad_(training) for each in layouts]
-            for _ in range(timing.copies_past_cache(size) if rotates else 1)
+            for _ in range(copies if rotates else 1)
         ]
         calls = [[functools.partial(call, f, args) for args in data] for f in contenders]
         with torch.set_grad_enabled(training):
