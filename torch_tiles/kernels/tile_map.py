@@ -30,7 +30,7 @@ def plan_tile_states(
     programs = (
         states.sizes[0] * states.sizes[1] * states.sizes[2] * ceil_div(states.sizes[3], batch)
     )
-    args = (states.sizes, Given(captures, sizes, generated.numbers, shape[2:4]))
+    args = (states.sizes, Given(captures, sizes, generated.numbers, (shape[2], shape[3])))
     plan.launch(classify_tiles, args, programs, states, MapSettings(rows, TILE, batch), generated)
 
 
