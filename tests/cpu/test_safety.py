@@ -87,6 +87,13 @@ def test_operands_that_do_not_fit_together_are_refused(change, message):
         attend(E.score(), [], **dict(args=args) | change(*args))
 
 
+def test_a_tile_map_of_a_negative_length_is_refused():
+    keep = torch.ones(9, dtype=torch.bool)
+    text = Program(variants.hide(E.score(), E.load(0, [E.K], torch.bool))).text
+    with pytest.raises(ValueError, match="limited to"):
+        torch.ops.tiles.tile_states(keep, text, [keep], [], [1, 1, 5, -9, 2, 2])
+
+
 def before_a_guard_page(x):
     """A copy that ends where readable memory does."""
     pages = -(-x.nbytes // mmap.PAGESIZE)

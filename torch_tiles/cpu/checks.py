@@ -64,7 +64,7 @@ def program_for(
     learned: tuple[int, ...] = (),
 ) -> tuple[CompiledProgram, list[Any]]:
     """The program, which a launch must keep, and its words."""
-    if max(*shape, *map(abs, sizes)) > MAX_INDEX:
+    if min(shape) < 0 or max(*shape, *map(abs, sizes)) > MAX_INDEX:
         raise ValueError(f"lengths and offsets are limited to 2^28, got {[*shape, *sizes]}")
     kinds = tuple([(t.dtype, t.dim(), t.is_cpu) for t in captures])
     program = _compiled(kernel, text, dtype, learned, len(sizes), kinds)

@@ -258,11 +258,12 @@ def _decompose(
         len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
     )
     sizes = [offset, *window]
-    out, m, l = attend(query, key, value, program, captures, sizes, sinks, token_major, exact_state)
+    out, m, l = attend(query, key, value, program, captures, sizes, sinks, token_major)
     return checks.with_lead(out, lead), checks.with_lead(m, lead), checks.with_lead(l, lead)
 
 
-# Each of the last three tensors, if given, stands in for its float.
+# Each of the last three tensors, if given, stands in for its float. Stored calls pass
+# `exact_state`, but the state always is exact.
 _attention = define_composite(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout_p,"
     " bool is_causal, float? scale, bool enable_gqa, SymInt offset, Tensor? offsets,"

@@ -44,7 +44,6 @@ def attend(
     sizes: list[int],
     sinks: Tensor | None,
     token_major: bool,
-    exact_state: bool = False,
     share_map: Callable[[Callable[[], Tensor]], Tensor] = lambda make: make(),
 ) -> Result:
     """`scored_attention`, after a tile map if it needs one. `share_map` may reuse one."""

@@ -91,7 +91,8 @@ class Frame:
 
     def scalar(self, root: Expr) -> Value:
         """Of an expression that is the same all over the tile."""
-        return Lanes(self, (), E.K, constant(0, torch.int64)).evaluate(root, {})
+        lanes = Lanes(self, (), E.K, constant(0, torch.int64))
+        return lanes.evaluate(root, lanes.fixed)
 
     def over_tile(self, e: Expr) -> Value:
         (x,), pick = e.args, _OVER_TILE[e.op]
@@ -113,19 +114,19 @@ class Lanes:
         self.across = E.K if along is E.Q else E.Q
         self.count = frame.counts[along] - offset
         self.real = first_lanes(self.count, frame.lanes)
-        self._fixed = {axis: frame.first[axis].to(torch.int32) for axis in (E.B, E.H)}
-        self._fixed[along] = lane_numbers(frame.lanes) + (frame.first[along] + offset)
+        self.fixed = {axis: frame.first[axis].to(torch.int32) for axis in (E.B, E.H)}
+        self.fixed[along] = lane_numbers(frame.lanes) + (frame.first[along] + offset)
         self._turned: dict[Expr, Pointer] = {}
         for e in E.walk(*roots):
             if e.reads.isdisjoint((self.across.op, "score", "upstream")):
-                self.evaluate(e, self._fixed)
+                self.evaluate(e, self.fixed)
             elif along is E.Q and _is_matrix(e):
                 self._turned[e] = self._turn(e)
 
     def at(self, step: Value, **leaves: Value) -> list[Value]:
         """The roots, so many steps along the other axis."""
         values = {
-            **self._fixed,
+            **self.fixed,
             self.across: (self.frame.first[self.across] + step).to(torch.int32),
         }
         for e, block in self._turned.items():
