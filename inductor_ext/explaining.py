@@ -44,7 +44,7 @@ def explain(
         finally:
             for code in frames:
                 torch._dynamo.reset_code(code)
-        return Report(sites)
+        return Report(sorted(sites, key=lambda site: site.kind != "attention"))
 
     return run
 

@@ -81,6 +81,16 @@ def test_a_linear_layer_is_timed_once_and_reported(ours, kernel, clock):
 
 
 @on_the_cpu
+def test_attention_leads_the_report(clock):
+    def f(*args):
+        x = layer(*args)
+        return (x @ x.mT).softmax(-1) @ x
+
+    sites = inductor_ext.explain(f)(*layer_inputs(2, 50)).sites
+    assert [site.kind for site in sites] == ["attention", "matmul"]
+
+
+@on_the_cpu
 def test_a_damaged_record_is_timed_again(clock, tmp_path):
     for _ in range(2):
         assert inductor_ext.explain(layer)(*layer_inputs(3)).sites[0].fused
