@@ -8,6 +8,7 @@ import collections
 import copy
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -63,8 +64,8 @@ def run(seed):
     function, args = program.function(), program.args
     frozen = [x.detach() if torch.is_tensor(x) else x for x in args]
     # Autograd refuses a program that overwrites what it saved.
-    # It can't see a write through `.data`, after which SDPA's backward is that of no function.
-    if ".data." in program.source.partition("scaled_dot_product_attention")[2]:
+    # It can't see a write through `.data`, after which eager's backward is that of no function.
+    if re.search(r"( s = |scaled_dot_product).*\.data\.", program.source, re.DOTALL):
         args = frozen
     for inputs, overwrites in ((args, rng.sample(range(10), 3)), (args, []), (frozen, [])):
         try:
