@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from inductor_ext import compat, lowering  # noqa: F401
 from inductor_ext.options import split_options
+from inductor_ext.padding.site import leave_out_padding
 from inductor_ext.passes import with_our_passes
 from inductor_ext.report import SiteReport
 from inductor_ext.rewrite.graph import rewrite_graph
@@ -25,6 +26,7 @@ def compile_and_report(
     ours, inductor = split_options(options)
     patches = with_our_passes(compat.inductor_patches(mode, inductor))
     sites = rewrite_graph(graph, ours)
+    sites += leave_out_padding(graph, ours, patches)
     inner = compat.quick_stride_analysis()(compile_fx_inner)  # the backward compiles later
     return compile_fx(graph, example_inputs, inner, patches), sites
 

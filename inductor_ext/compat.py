@@ -128,6 +128,19 @@ def clamp_gradient_at_bound(tensor_bound: bool) -> float:
         return torch.autograd.grad(clamped, x)[0].item()
 
 
+def ends_in_graph_break(module: Any) -> bool:
+    return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+
+
+def data_dependent_size(fake: Any, at_least: int) -> torch.SymInt:
+    """For an op's fake kernel. The public way needs a Dynamo setting that changes users' graphs."""
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+    size = fake.fake_mode.shape_env.create_unbacked_symint()
+    _constrain_range_for_size(size, min=at_least)
+    return size
+
+
 def limits_activation_memory(graph: torch.fx.Graph) -> bool:
     """Whether the partitioner may recompute any op, to meet a budget."""
     from torch._functorch import config, partitioners

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-_CHOICES = {"kernels": ("auto", "triton"), "matmul": ("auto", "keep")}
+_CHOICES = {
+    "kernels": ("auto", "triton"),
+    "matmul": ("auto", "keep"),
+    "padding": ("auto", "skip", "keep"),
+}
 
 
 class Options(NamedTuple):
     kernels: str = "auto"
     matmul: str = "auto"
+    padding: str = "auto"
 
 
 def split_options(options: dict[str, Any] | None) -> tuple[Options, dict[str, Any]]:

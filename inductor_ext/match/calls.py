@@ -69,6 +69,10 @@ def is_custom_op(function: Any) -> bool:
     return isinstance(function, OpOverload) and is_custom_op(function.overloadpacket)
 
 
+def is_ours(function: Any) -> bool:
+    return isinstance(function, OpOverload) and function.namespace == "tiles"
+
+
 def is_pytorchs(function: Any) -> bool:
     """Whether PyTorch or Python defines the function. A wrapper that copies its name does not."""
     if isinstance(function, OpOverload | OpOverloadPacket):

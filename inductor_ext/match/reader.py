@@ -32,8 +32,9 @@ class Step:
     args: dict[str, Any]  # by the schema's names, defaults filled in, tensors as Values
     node: Node
     outputs: list[Value] = dataclasses.field(default_factory=list)
+    op: Any = None  # as it was called; None for the alias that ends a node's steps
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Value]:
         return [x for x in tree_leaves(list(self.args.values())) if isinstance(x, Value)]
 
@@ -84,6 +85,7 @@ class Reader:
             lambda node: Value(example(node), node, True, tracked=node not in self.untracked)
         )
         self._trace = functools.cache(self._trace_once)
+        self._traces: dict[Any, tracing.Trace] = {}
         self.live: set[Node] = set()
         for node in reversed(graph.nodes):
             has_effect = (
@@ -186,21 +188,25 @@ class Reader:
         if op is aten.dropout:  # the functional form's names and defaults
             kwargs = {"p": 0.5, "train": kwargs.get("training", True), **kwargs}
         value = self.value(node)
-        value.made_by = Step(op.__name__, tracing.bind(op.default, args, kwargs), node, [value])
+        bound = tracing.bind(op.default, args, kwargs)
+        value.made_by = Step(op.__name__, bound, node, [value], op.default)
         return [value.made_by]
 
     def _record(self, node: Node) -> tuple[list[Step], Any]:
-        trace = tracing.trace(node, self.autocasts[node])
+        if (key := (tracing.signature(node), self.autocasts[node])) not in self._traces:
+            self._traces[key] = tracing.trace(node, self.autocasts[node])
+        trace = self._traces[key]
         if not trace.complete or _hides_something(node, trace):
             return [], None
-        values = {id(x): self.value(n) for n, x in trace.stand_ins.items()}
+        tensors = [n for n in node.all_input_nodes if isinstance(example(n), Tensor)]
+        values = {id(x): self.value(n) for n, x in zip(tensors, trace.stand_ins.values())}
         steps = []
         for op, args, outputs, _ in trace.dispatches:
             if outputs:
                 bound = tree_map_only(Tensor, lambda x: values.get(id(x)) or Value(x, node), args)
                 is_aten = op.namespace == "aten"
                 name = op._opname.rstrip("_").removeprefix("__") if is_aten else op.name()
-                step = Step(name, bound, node)
+                step = Step(name, bound, node, op=op)
                 step.outputs = [Value(x, node, made_by=step) for x in outputs]
                 values.update({id(value.fake): value for value in step.outputs})
                 steps.append(step)
@@ -212,7 +218,7 @@ def _hides_something(node: Node, trace: tracing.Trace) -> bool:
     ops = [dispatch.op for dispatch in trace.dispatches]
     if any(a.is_out for op in ops for a in op._schema.arguments):
         return True
-    if calls.is_pytorchs(calls.callee(node)):
+    if calls.is_pytorchs(calls.callee(node)) or calls.is_ours(calls.callee(node)):
         return False
     # A function that its author allowed in the graph may write through views, or have a
     # derivative of its own.

@@ -60,8 +60,20 @@ def can_trace(node: Node) -> bool:
     if function is None or isinstance(function, torch._ops.HigherOrderOperator):
         return False
     tensors = tensors_in([example(node), inputs])
-    known = all(x is not None for x in inputs) and not calls.is_custom_op(function)
+    foreign = calls.is_custom_op(function) and not calls.is_ours(function)
+    known = all(x is not None for x in inputs) and not foreign
     return known and bool(tensors) and all(map(is_plain, tensors))
+
+
+def signature(node: Node) -> tuple[int, str]:
+    """Equal for calls that come to the same ops, as those of a model's layers do."""
+
+    def describe(n: Node) -> Any:
+        x = example(n)
+        layout = (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
+        return node.all_input_nodes.index(n), layout
+
+    return id(calls.callee(node)), repr(torch.fx.map_arg((node.args, node.kwargs), describe))
 
 
 def trace(node: Node, autocasts: Autocasts = (), with_autograd: bool = False) -> Trace:

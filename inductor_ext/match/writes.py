@@ -88,17 +88,6 @@ def _opaque_effect(node: Node, seen: Effect) -> Effect:
     return Effect(written, written if reshapes else seen.reshaped, None, swaps)
 
 
-def _signature(node: Node) -> tuple[int, str]:
-    """Equal for calls that have the same effect, as those of a model's layers do."""
-
-    def describe(n: Node) -> Any:
-        x = example(n)
-        layout = (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
-        return node.all_input_nodes.index(n), layout
-
-    return id(calls.callee(node)), repr(torch.fx.map_arg((node.args, node.kwargs), describe))
-
-
 class Writes:
     """Where in a graph each storage is written."""
 
@@ -129,7 +118,7 @@ class Writes:
             return Effect()
         if not tracing.can_trace(node):
             return _opaque_effect(node, Effect())
-        if (key := _signature(node)) not in self._traced:
+        if (key := tracing.signature(node)) not in self._traced:
             self._traced[key] = _traced_effect(node)
         effect, complete = self._traced[key]
         return effect if complete else _opaque_effect(node, effect)
@@ -164,6 +153,9 @@ class Writes:
 
     def is_written_after(self, x: Tensor, node: Node) -> bool:
         return self.is_written(x) and self._positions(x)[-1] > self.position[node]
+
+    def is_input(self, x: Tensor) -> bool:
+        return any(storage_of(x) == storage_of(each) for each in self.inputs)
 
     def is_callers(self, x: Tensor) -> bool:
         """Whether the graph's caller holds this storage, and so may write it later."""

@@ -45,13 +45,17 @@ class Emitter(TorchFunctionMode):
         self._position: Node
         self._holders: dict[sympy.Expr, list[tuple[Node, int | None]]] = {}
         for node in graph.nodes:
-            x = example(node)
+            self.take_sizes_from(node)
+
+    def take_sizes_from(self, node: Node) -> None:
+        """Let emitted code use the symbolic sizes of this node's result."""
+        x = example(node)
+        with torch._C.DisableTorchFunction():
             # A tensor that is changed in place may have had another shape where it is asked.
             steady = isinstance(x, Tensor) and not (x.is_nested or x.is_inference() or x._version)
-            found = enumerate(x.shape) if steady else [(None, x)]
-            for dim, n in found:
-                if isinstance(n, _SYMBOLIC):
-                    self._holders.setdefault(n.node.expr, []).append((node, dim))
+        for dim, n in enumerate(x.shape) if steady else [(None, x)]:
+            if isinstance(n, _SYMBOLIC):
+                self._holders.setdefault(n.node.expr, []).append((node, dim))
 
     @contextlib.contextmanager
     def before(self, node: Node, training: bool) -> Iterator[None]:
