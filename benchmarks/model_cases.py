@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, compiled, randn
+from benchmarks.runtimes import on_openvino
 
 _DECODER = dict(
     hidden_size=1024, intermediate_size=2816, num_attention_heads=16,
@@ -66,7 +66,7 @@ def pretrained(name: str, batch: int, length: int, beside_openvino: bool) -> Con
     encoder = _LastStates(model)
     contenders = compiled(encoder)
     if beside_openvino and importlib.util.find_spec("openvino"):
-        contenders["openvino"] = _on_openvino(encoder, args)
+        contenders["openvino"] = on_openvino(encoder, args)
     return Contest(contenders, [args])
 
 
@@ -77,18 +77,6 @@ class _LastStates(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         return self.model(tokens, attention_mask=mask).last_hidden_state
-
-
-def _on_openvino(module: torch.nn.Module, args: list[torch.Tensor]) -> Any:
-    """In float32 and for these very shapes, on as many threads as PyTorch has."""
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report usage
-    import openvino
-
-    model = openvino.convert_model(torch.export.export(module, tuple(args)))
-    model.reshape({i: list(x.shape) for i, x in enumerate(args)})
-    settings = dict(INFERENCE_PRECISION_HINT="f32", INFERENCE_NUM_THREADS=torch.get_num_threads())
-    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
-    return lambda *xs: torch.from_numpy(request.infer([x.numpy() for x in xs])[0])
 
 
 def generation(new_tokens: int) -> Contest:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_map_only
 
-from inductor_ext.match import calls, modes
+from inductor_ext.match import axes, calls, modes
 from inductor_ext.match.reader import Reader, Step, Value
 from inductor_ext.match.state import example, is_dense, storage_of, tensors_in
 from inductor_ext.match.writes import Writes
@@ -48,6 +48,9 @@ class Dataflow:
         for node in self.nodes:
             if self._is_pure(node):
                 self.steps[node] = self.reader.steps(node)
+        for step in self.all_steps():
+            _read_as_copy(step)
+            _read_as_linear(step)
         self.canonical = functools.cache(self._canonical)
         self._by_recipe: dict[Any, Value] = {}
 
@@ -86,7 +89,9 @@ class Dataflow:
 
     def _is_pure(self, node: Node) -> bool:
         """Whether running its steps again, on any tensors of the same values, does what it does."""
-        if any(map(self.is_pinned, (node, *node.all_input_nodes))):
+        pinned = [example(n) for n in node.all_input_nodes if self.is_pinned(n)]
+        changes = (self.reader.writes.is_written_after(x, node) for x in tensors_in(pinned))
+        if self.is_pinned(node) or any(changes):
             return False
         steps = self.reader.steps(node)
         if isinstance(example(node), tuple | list):
@@ -108,6 +113,27 @@ class Dataflow:
             return self.canonical(step.first)
         args = tree_map_only(Value, lambda x: f"#{id(self.canonical(x))}", step.args)
         return self._by_recipe.setdefault((step.op, repr(args), step.outputs.index(value)), value)
+
+
+def _read_as_copy(step: Step) -> None:
+    """If it appends a tensor to nothing, as the first update of a cache does."""
+    parts = [x for x in step.inputs if not axes.equal(x.fake.numel(), 0)]
+    if step.name == "cat" and len(parts) == 1 and parts[0].dtype == step.output.dtype:
+        step.name, step.op, step.inputs = "clone", torch.ops.aten.clone.default, parts
+        step.args = {"self": parts[0], "memory_format": torch.contiguous_format}
+
+
+def _read_as_linear(step: Step) -> None:
+    """If it is how `matmul` applies one matrix to a batch that it can't flatten."""
+    if step.name != "bmm":
+        return
+    weight = step.args["mat2"]
+    while not weight.is_result and len(weight.shape) > 2 and axes.is_view(weight.made_by):
+        weight = weight.made_by.first
+    steps = [(x.shape[-2:], x.fake.stride()[-2:]) for x in (weight, step.args["mat2"])]
+    if len(weight.shape) == 2 and repr(steps[0]) == repr(steps[1]):
+        step.name, step.op = "matmul", torch.ops.aten.matmul.default
+        step.args, step.inputs = {"self": step.first, "other": weight}, [step.first, weight]
 
 
 def _writes_through_an_alias(steps: list[Step]) -> bool:

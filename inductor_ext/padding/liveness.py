@@ -17,8 +17,17 @@ from inductor_ext.match.reader import Step, Value
 from inductor_ext.padding import masks, rowwise
 from inductor_ext.padding.dataflow import Dataflow, is_random
 from inductor_ext.padding.places import Places, Rows
-from inductor_ext.padding.reasons import MaskedQuery, Picked, Reasons, Unmasked, VisibleKey
+from inductor_ext.padding.reasons import (
+    MaskedRow,
+    Picked,
+    ReadByMaskedRow,
+    Reasons,
+    Unmasked,
+    VisibleKey,
+)
 from torch_tiles.kernels.plan import known
+from torch_tiles.score import expr as E
+from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import parse
 
 
@@ -130,14 +139,26 @@ class Liveness:
             if isinstance(need, Everything):
                 return None
             reasons |= need
-            queries = frozenset(x for x in reasons if not isinstance(x, MaskedQuery))
-        if (alive := masks.keeps_row_alive(step.args["program"])) is None:
+            queries = frozenset(x for x in reasons if not isinstance(x, ReadByMaskedRow))
+        floor = masking_of(parse(step.args["program"]).score).dead_below
+        if floor == -math.inf:
             return reasons
-        if (table := self._early_table(alive, step)) is None:
-            return None
-        # A row of NaN reaches results even through a mask, so any such row counts.
-        counted = None if parse(step.args["program"]).nan_rows else queries
-        return reasons | {MaskedQuery(visible.rows, table, counted)}
+        masked = self._masked_rows(step, floor)
+        return masked and reasons | {ReadByMaskedRow(visible.rows, masked, queries)}
+
+    def _masked_rows(self, step: Step, floor: float) -> MaskedRow | None:
+        table = self._early_table(masks.exceeds(step.args["program"], floor), step)
+        place = self.places.of_heads(step.output)
+        return table and MaskedRow(place.rows if place else Rows(*table.full_shape[::2]), table)
+
+    def _nan_rows(self, rows: Rows) -> Reasons:
+        """Those that a softmax of nothing but -inf makes. Multiplying by zero keeps them."""
+        found = []
+        for step in self.places.attentions:
+            place, program = self.places.of(step.output), step.args["program"]
+            if place and place.rows is rows and parse(program).nan_rows:
+                found.append(self._masked_rows(step, -math.inf))
+        return frozenset(x for x in found if x and x.visible.expr is not E.TRUE)
 
     def _rows_kept(self, step: Step, name: str, data: Value) -> Reasons | None:
         """If the op multiplies by a mask, selects by one, or ignores some labels."""
@@ -149,7 +170,8 @@ class Liveness:
             return None
         if not self._varies_by_row_alone(mask, math.prod(place.rows.shape)):
             return None
-        return frozenset([Unmasked(data, place, mask, found[1])])
+        kept: Reasons = frozenset([Unmasked(data, place, mask, found[1])])
+        return kept | self._nan_rows(place.rows) if step.name in ("mul", "bmm") else kept
 
     def _varies_by_row_alone(self, value: Value, rows: int) -> bool:
         """It tells a mask from a factor, such as a rotation, whose zeros are not worth seeking."""

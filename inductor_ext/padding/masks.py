@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,11 +79,8 @@ def _mirror(comparison: Expr) -> bool:
     return a is b
 
 
-def keeps_row_alive(program: str) -> Expr | None:
-    """Where a key keeps its query from being fully masked. None if such a row is simply zero."""
-    score, _, nan_rows = parse(program)
-    floor = masking_of(score).dead_below
-    if floor == -math.inf and not nan_rows:
-        return None
+def exceeds(program: str, floor: float) -> Expr:
+    """Where the masks and biases leave a score above `floor`."""
+    score = parse(program).score
     without_product = E.substitute(score, {E.score(score.dtype): E.const(0.0, score.dtype)})
     return E.without_narrow(without_product) > floor

@@ -54,18 +54,30 @@ class VisibleKey(Reason):
 
 
 @dataclasses.dataclass(frozen=True)
-class MaskedQuery(Reason):
-    """A query of its batch entry sees no key, and so reads them all, as eager's softmax does."""
+class MaskedRow(Reason):
+    """As a query, the row sees no key in some head."""
 
     rows: Rows
-    alive: Table
+    visible: Table
+
+    def compute(self, context: Context) -> Tensor:
+        masked = ~self.visible.compute(context.fetch).any(3).all(1)
+        return masked.expand(self.rows.shape).reshape(-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadByMaskedRow(Reason):
+    """Under a finite fill, a query that sees no key reads all those of its batch entry."""
+
+    rows: Rows
+    masked: MaskedRow
     queries: Reasons | None  # those that count; None for all
 
     def compute(self, context: Context) -> Tensor:
-        masked = ~self.alive.compute(context.fetch).any(3).all(1)
-        if self.queries:
-            masked = masked & context.live(self.queries).view(self.rows.shape)
-        return masked.any(1, keepdim=True).expand(self.rows.shape).reshape(-1)
+        masked = context.live(frozenset([self.masked]))
+        masked = masked & context.live(self.queries) if self.queries else masked
+        entries = masked.view(self.masked.rows.shape).any(1, keepdim=True)
+        return entries.expand(self.rows.shape).reshape(-1)
 
 
 @dataclasses.dataclass(frozen=True)

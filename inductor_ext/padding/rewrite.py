@@ -184,7 +184,9 @@ class Rewriter:
                 whole = self._packings[has].unpack(self._made[value], place, value.shape)
             else:
                 whole = self._get(value, None)
-            return self._packings[rows].pack(whole, place) if rows else whole
+            return (
+                self._packings[rows].pack(whole, place) if rows else stored_like(whole, value.fake)
+            )
 
         return self._shared((value, rows), convert)
 

@@ -14,6 +14,7 @@ ATTENTION = "tiles::scored_attention"
 # Each product's left and right operand.
 PRODUCTS = {
     "mm": ("self", "mat2"),
+    "matmul": ("self", "other"),
     "bmm": ("self", "mat2"),
     "addmm": ("mat1", "mat2"),
     "baddbmm": ("batch1", "batch2"),

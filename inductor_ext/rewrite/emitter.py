@@ -29,6 +29,9 @@ _ARITHMETIC = {
     sym.CleanDiv: operator.floordiv,
     sym.Mod: operator.mod,
     sym.PythonMod: operator.mod,
+    sym.FloatTrueDiv: operator.truediv,
+    sym.IntTrueDiv: operator.truediv,
+    sym.ToFloat: operator.add,  # of one operand, which is then passed as it is
     sym.Max: torch.sym_max,
     sym.Min: torch.sym_min,
 }
@@ -143,8 +146,8 @@ class Emitter(TorchFunctionMode):
         return self._number(x.node.expr) if isinstance(x, _SYMBOLIC) else x
 
     def _number(self, expr: sympy.Expr) -> Any:
-        if expr.is_Integer:
-            return int(expr)
+        if expr.is_Integer or expr.is_Float:
+            return int(expr) if expr.is_Integer else float(expr)
         for holder in [expr, *self._holders]:  # later guards may have renamed a symbol
             for node, dim in self._holders.get(holder, ()):
                 value = example(node) if dim is None else example(node).shape[dim]
