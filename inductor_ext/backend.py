@@ -12,6 +12,7 @@ from inductor_ext import compat, lowering  # noqa: F401
 from inductor_ext.options import split_options
 from inductor_ext.passes import with_our_passes
 from inductor_ext.report import SiteReport
+from inductor_ext.report.recording import watched
 from inductor_ext.rewrite.graph import rewrite_graph
 
 
@@ -37,8 +38,8 @@ def compile_graph(
     options: dict[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    """The entry point behind `backend="tiles"`."""
-    return compile_and_report(graph, example_inputs, mode, options)[0]
+    """The entry point behind `backend="tiles"`, `enable` and `explain`."""
+    return watched(graph, *compile_and_report(graph, example_inputs, mode, options))
 
 
 compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -51,15 +51,22 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
         trace(factors[i], sides[i], head.product.node, True) for i in (head.side, 1 - head.side)
     )
     value = trace(tail.product.inputs[1 - tail.side], value_layout, tail.product.node, False)
-    query_dim = _queries_among(free, layout)
     if softmax.total is not None:
         result = weights.final_division(reader, result, result_layout, layout, softmax)
 
     steps = [head.product, *head.chain, *softmax.steps, *(step for step, _ in tail.before)]
     precision = _precision(reader, result, steps)
     dtype = functools.reduce(torch.promote_types, (query.dtype, key.dtype, value.dtype, precision))
-    follower = Follower(reader, captures, query_dim, key_dim, training)
-    score = scores.score_of(head, follower, softmax, E.score(dtype) * (query.factor * key.factor))
+    product = E.score(dtype) * (query.factor * key.factor)
+
+    def follow(query_dim: Dim) -> tuple[Follower, Expr]:
+        follower = Follower(reader, captures, query_dim, key_dim, training)
+        return follower, scores.score_of(head, follower, softmax, product)
+
+    candidates = _row_dims(free, layout)
+    follower, score = follow(candidates[0])
+    if (query_dim := _queries_among(candidates, key_dim, score)) is not candidates[0]:
+        follower, score = follow(query_dim)
     if score.dtype != E.wide(dtype):
         raise Declined(f"the scores become {score.dtype}, while the inputs are {dtype}")
     learns = training and any(example(x.read.node).requires_grad for x in (query, key))
@@ -103,11 +110,33 @@ def _lay_out_values(
     return features, values, result
 
 
-def _queries_among(rows: Dim, layout: Layout) -> Dim:
-    """A product may hold heads among its rows; the queries are the softmax's innermost of them."""
+def _row_dims(rows: Dim, layout: Layout) -> list[Dim]:
+    """A product may hold heads among its rows. These are its rows' axes by the softmax's
+    dimensions, the innermost first."""
     rows = axes.leaves(rows)
-    home = next((dim for dim in map(axes.leaves, layout) if rows and rows[-1] in dim), ())
-    return tuple(axis for axis in rows if axis in home)
+    dims = [tuple(axis for axis in rows if axis in axes.leaves(dim)) for dim in layout]
+    return sorted(filter(None, dims), key=lambda dim: -rows.index(dim[-1])) or [()]
+
+
+def _queries_among(candidates: list[Dim], keys: Dim, score: Expr) -> Dim:
+    """The innermost, unless only another is paired with the keys, as a mask pairs positions."""
+    used: dict[Expr, set[axes.Axis]] = {}
+    for e in E.walk(score) if len(candidates) > 1 else ():
+        own = set(axes.leaves(e.value)) if e.op == "axes" else set()
+        used[e] = own.union(*(used[x] for x in e.args))
+    rows = set(axes.leaves(*candidates))
+
+    def is_paired(dim: Dim) -> bool:
+        own = set(axes.leaves(dim))
+        # What varies with the head and the key, such as ALiBi, is no evidence of a mask.
+        may_be_positions = axes.equal(axes.size_of(dim), axes.size_of(keys))
+        return any(
+            not found.isdisjoint(axes.leaves(keys)) and set() < found & rows <= own
+            for e, found in used.items()
+            if may_be_positions or dim is candidates[0] or e.op in ("lt", "le")
+        )
+
+    return next(filter(is_paired, candidates), candidates[0])
 
 
 def _precision(reader: Reader, result: Value, steps: list[Step]) -> torch.dtype:

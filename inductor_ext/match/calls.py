@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from inductor_ext import compat
+from inductor_ext.match.state import example
 
 aten = torch.ops.aten
 _WRITTEN_IN_C = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -59,6 +62,7 @@ SHAPE_QUERY = Functions(
 )
 DETACH = Functions(*spellings("detach"), compat.DATA_ATTRIBUTE)
 CHECKPOINT = Functions(*compat.checkpoint_operators())
+FLEX_ATTENTION = Functions(torch.ops.higher_order.flex_attention)
 USERS_KERNEL = Functions(compat.users_kernel_operator())
 _HIGHER_DERIVATIVE = Functions(torch.autograd.grad, *compat.forward_mode_entries())
 
@@ -91,6 +95,35 @@ def subgraph_of(node: Node) -> GraphModule | None:
         return None
     found = operator.attrgetter(str(node.target))(node.graph.owning_module)
     return found if isinstance(found, GraphModule) else None
+
+
+def bodies_of(call: Node) -> list[GraphModule]:
+    return [body for node in call.all_input_nodes if (body := subgraph_of(node))]
+
+
+def nodes_within(module: GraphModule) -> Iterator[Node]:
+    """Those of its sub-graphs too, in order."""
+    for node in module.graph.nodes:
+        yield node
+        if body := subgraph_of(node):
+            yield from nodes_within(body)
+
+
+def bound_arguments(call: Node, body: GraphModule) -> dict[Node, Node]:
+    """The outer node behind each input of a body. A loop's slices of a tensor have none."""
+
+    def layout(node: Node) -> str:
+        x = example(node)
+        return str((x.shape, x.dtype) if isinstance(x, Tensor) else x)
+
+    pairs = zip(body.graph.find_nodes(op="placeholder")[::-1], tree_leaves(call.args)[::-1])
+    return {n: x for n, x in pairs if isinstance(x, Node) and layout(n) == layout(x)}
+
+
+def is_collective(node: Node) -> bool:
+    function = callee(node)
+    packet = function.overloadpacket if isinstance(function, OpOverload) else function
+    return isinstance(packet, OpOverloadPacket) and "c10d" in packet._qualified_op_name
 
 
 def label_of(node: Node) -> str:

@@ -112,14 +112,20 @@ class Follower:
             if merged and step.name in axes.RESHAPES and E.without_casts(found).op == "load":
                 raise Unsupported("simpler to load before queries and keys share a dimension")
             return found
+        self._check_worth_computing(value, layout, step)
+        found = self._compute(step, layout)
+        self._check_cost(value, layout, found)
+        return found
+
+    def _check_worth_computing(self, value: Value, layout: Layout, step: Step) -> None:
         small = not self._is_square(layout)
         if small and value.dtype.is_floating_point and any(layout) and pointwise.is_pointwise(step):
             raise Unsupported("cheaper to load than to compute")
-        found = self._compute(step, layout)
+
+    def _check_cost(self, value: Value, layout: Layout, found: Expr) -> None:
         loads = sum(e.op in E.LOADS for e in E.walk(found)) if found.has_loads else 0
-        if found.depth > MAX_DEPTH // 2 or loads > (0 if small else _MOST_LOADS):
+        if found.depth > MAX_DEPTH // 2 or loads > (_MOST_LOADS if self._is_square(layout) else 0):
             raise Unsupported("cheaper to load than to compute")
-        return found
 
     def _reads_tensors(self, value: Value) -> bool:
         """`x.new_full(...)` has `x` for an input, but no gradient to cut."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -13,60 +14,94 @@ from inductor_ext.match.captures import Captures
 from inductor_ext.match.find import Unfused, find_sites, may_be_site, reason_for
 from inductor_ext.match.products import find_products
 from inductor_ext.match.reader import Reader
+from inductor_ext.match.site import Site
 from inductor_ext.match.writes import Writes
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion, SiteReport, source_of
+from inductor_ext.report.explicit import explicit_sites
+from inductor_ext.report.formulas import Formulas
+from inductor_ext.report.names import Names
 from inductor_ext.rewrite.attention import AttentionRewriter
 from inductor_ext.rewrite.draft import draft_of, follow_in_place_ops
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.matmul import rewrite_product, suits_template
 from inductor_ext.rewrite.multihead import inline_multihead_attention
+from inductor_ext.rewrite.regions import Region, Surroundings
+from inductor_ext.rewrite.tables import mark_tables
 from torch_tiles.kernels.target import target_of
 
 log = logging.getLogger(__name__)
 Reports = list[tuple[Node, SiteReport]]
 
 
+class Scope(NamedTuple):
+    """What a graph takes from those that call it."""
+
+    autocasts: modes.Autocasts
+    names: Names
+    checkpointed: bool = False
+    region: Region | None = None  # if it is itself the body of a checkpoint
+
+
 def rewrite_graph(module: GraphModule, options: Options) -> list[SiteReport]:
     """A graph in which no site is replaced stays as it is, whatever goes wrong."""
-    autocasts = modes.active_autocasts()
+    scope = Scope(modes.active_autocasts(), Names({}))
     with modes.clean_state():
-        reports = _rewrite_module(module, options, autocasts, checkpointed=False)
+        reports = _rewrite_module(module, options, scope)
     for report in reports:
         log.debug("%s at %s: %s", report.kind, report.source, report.reason or report.kernel)
     return reports
 
 
-def _rewrite_module(
-    module: GraphModule, options: Options, outer: modes.Autocasts, checkpointed: bool
-) -> list[SiteReport]:
-    original = module.graph
+def _rewrite_module(module: GraphModule, options: Options, scope: Scope) -> list[SiteReport]:
+    original, region = module.graph, scope.region
     try:
         draft = draft_of(module)
-        inline_multihead_attention(draft, outer)
-        autocasts = modes.autocasts_by_node(draft, outer)
-        reports = _replace_sites(draft, options, outer, checkpointed)
+        inline_multihead_attention(draft, scope.autocasts)
+        if region:
+            region.borrow(draft)
+            scope.names.given |= region.names
+        nodes, explicit = list(draft.nodes), explicit_sites(draft)
+        reports = _replace_sites(draft, options, scope)
         if any(report.fused for _, report in reports):
+            more = region.give_back(draft) if region else []
             draft.lint()
             module.graph = draft
+            if region and more:
+                region.outside.pass_more(region.call, more)
+        reports += explicit
     except Exception as error:
         module.graph, reason = original, reason_for(error)
-        autocasts = modes.autocasts_by_node(original, outer)
+        nodes = list(original.nodes)
         anchors = [node for node in original.nodes if node in calls.SDPA or node in calls.SOFTMAX]
         reports = [(node, SiteReport("attention", source_of(node), reason)) for node in anchors]
 
-    differentiates = calls.takes_higher_derivatives(original)
-    for node, active in autocasts.items():
-        if (body := calls.subgraph_of(node)) and not differentiates:
-            inside = checkpointed or any(user in calls.CHECKPOINT for user in node.users)
-            reports += [(node, each) for each in _rewrite_module(body, options, active, inside)]
-    order = {node: i for i, node in enumerate(autocasts)}
-    return [report for _, report in sorted(reports, key=lambda pair: order.get(pair[0], 0))]
+    if not calls.takes_higher_derivatives(original):
+        reports += _rewrite_bodies(module, options, scope)
+    order = {node.name: i for i, node in enumerate(nodes)}
+    return [report for _, report in sorted(reports, key=lambda pair: order.get(pair[0].name, 0))]
 
 
-def _replace_sites(
-    graph: Graph, options: Options, outer: modes.Autocasts, checkpointed: bool
-) -> Reports:
+def _rewrite_bodies(module: GraphModule, options: Options, scope: Scope) -> Reports:
+    reports: Reports = []
+    outside = Surroundings(module, scope.autocasts, scope.names)
+    bodies = [(node, calls.subgraph_of(node)) for node in module.graph.find_nodes(op="get_attr")]
+    autocasts = modes.autocasts_by_node(module.graph, scope.autocasts)
+    for node, body in bodies:
+        if body and (call := next(iter(node.users), None)):
+            # Other calls of a shared body would not pass what it borrowed.
+            is_own = sum(len(n.users) for n, other in bodies if other is body) == 1
+            inner = Scope(
+                autocasts[node],
+                scope.names.inside(call, body),
+                scope.checkpointed or any(user in calls.CHECKPOINT for user in node.users),
+                Region(call, outside) if call in calls.CHECKPOINT and is_own else None,
+            )
+            reports += [(node, each) for each in _rewrite_module(body, options, inner)]
+    return reports
+
+
+def _replace_sites(graph: Graph, options: Options, scope: Scope) -> Reports:
     reports: Reports = []
     emitter, writes = Emitter(graph), None
 
@@ -80,15 +115,27 @@ def _replace_sites(
     if any(map(may_be_site, graph.nodes)):
         writes = Writes(graph)
         follow_in_place_ops(writes)
-        reader = Reader(graph, writes, outer)
+        reader = Reader(graph, writes, scope.autocasts)
         captures = Captures(reader, compiles_head_size=lambda device: bool(target_of(device)))
-        rewriter = AttentionRewriter(reader, captures, emitter, options, checkpointed)
-        for site in list(find_sites(graph, reader, captures)):
+        rewriter = AttentionRewriter(reader, captures, emitter, options, scope.checkpointed)
+        sites = list(find_sites(graph, reader, captures))
+        formulas = Formulas(reader, captures, scope.names)
+        written = {
+            site.anchor: formulas.of(site, mark_tables(site.score, captures))
+            for site in sites
+            if isinstance(site, Site)
+        }
+
+        def rewrite_attention(site: Site) -> Fusion:
+            mask, score = written[site.anchor]
+            return rewriter.rewrite(site)._replace(mask=mask, score=score)
+
+        for site in sites:
             if isinstance(site, Unfused):
                 report = SiteReport("attention", source_of(site.anchor), site.reason)
                 reports.append((site.anchor, report))
             else:
-                attempt("attention", site.anchor, functools.partial(rewriter.rewrite, site))
+                attempt("attention", site.anchor, functools.partial(rewrite_attention, site))
         _remove_unused(graph, reader, list(emitter.replaced))
     for product in find_products(graph, writes):
         if suits_template(product, options):

@@ -1,0 +1,1 @@
+"""Where we reach into Dynamo, for what a backend is not told. Every change here is undone."""

@@ -1,0 +1,88 @@
+"""Call a graph's tensors and sizes what the user calls them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.graph import magic_methods
+
+from inductor_ext.dynamo import sources
+from inductor_ext.match import calls
+from inductor_ext.match.state import example
+
+_POSITIONS = r"^(b|h|q|k|score|weights)\b"  # what a formula's own variables are called
+# Python's words for those that PyTorch's symbolic numbers are printed with.
+_FUNCTIONS = dict(
+    FloatPow="pow", PowByNatural="pow", ToFloat="float", TruncToInt="int", Max="max", Min="min",
+    FloatTrueDiv="truediv", IntTrueDiv="truediv", PythonMod="mod", Mod="mod",
+    OpaqueUnaryFn_sqrt="sqrt",
+)  # fmt: skip
+_DEEPEST = 3  # of the calls that spell out a tensor without a name
+
+
+class Names:
+    def __init__(self, given: dict[str, str]) -> None:
+        self.given = given  # for a sub-graph's inputs, by the names of their nodes
+
+    def inside(self, call: Node, body: torch.fx.GraphModule) -> Names:
+        bound = calls.bound_arguments(call, body)
+        return Names({inner.name: self.of(outer) for inner, outer in bound.items()})
+
+    def of(self, node: Node, depth: int = 0) -> str:
+        """A variable, or else Python code in terms of variables."""
+        if isinstance(x := example(node), torch.SymInt | torch.SymFloat):
+            return name_of_number(x)
+        if node.name in self.given:
+            return self.given[node.name]
+        if not node.op.startswith("call"):
+            return _unambiguous(sources.name_of_input(node) or node.name)
+        if (variable := variable_of(node)) is None:
+            return "..." if depth == _DEEPEST else self._spelled(node, depth + 1)
+        inputs = map(self.of, node.graph.find_nodes(op="placeholder"))
+        return variable + "'" * (variable in inputs)  # it was assigned again
+
+    def _spelled(self, node: Node, depth: int) -> str:
+        def text(x: Any) -> str:
+            if isinstance(x, slice):
+                parts = (x.start, x.stop) if x.step is None else (x.start, x.stop, x.step)
+                return ":".join("" if part is None else text(part) for part in parts)
+            if isinstance(x, tuple | list):
+                return f"[{', '.join(map(text, x))}]"
+            return self.of(x, depth) if isinstance(x, Node) else "..." if x is ... else repr(x)
+
+        label, args = calls.label_of(node), [*map(text, node.args)]
+        if node.target is getattr:
+            return f"{args[0]}.{node.args[1]}"
+        if node.op == "call_function" and label == "getitem":
+            return args[0] + (args[1] if isinstance(node.args[1], tuple) else f"[{args[1]}]")
+        if node.op == "call_function" and label.strip("_") in magic_methods and not node.kwargs:
+            return f"({magic_methods[label.strip('_')].format(*args)})"
+        args += [f"{key}={text(x)}" for key, x in node.kwargs.items()]
+        function = f"{args.pop(0)}.{label}" if node.op == "call_method" else label
+        return f"{function}({', '.join(args)})"
+
+
+def variable_of(node: Node) -> str | None:
+    """Dynamo names a node after the variable that takes its result, or else after its call."""
+    stem = re.sub(r"_\d+$", "", node.name)  # numbered to be unique, unless the user's line has it
+    labels = [calls.label_of(node), *node.args[1:] * (node.target is getattr)]
+    if stem.replace("_", "") in (str(label).replace("_", "").lower() for label in labels):
+        return None
+    is_verbatim = re.search(rf"\b{node.name}\b", node.meta.get("stack_trace") or "")
+    return _unambiguous(node.name if is_verbatim else stem)
+
+
+def name_of_number(x: Any) -> str:
+    if not isinstance(x, torch.SymInt | torch.SymFloat):
+        return str(x)
+    expr, shape_env = x.node.expr, x.node.shape_env
+    names = {str(s): _unambiguous(sources.name_of_symbol(shape_env, s)) for s in expr.free_symbols}
+    text = re.sub(r"\w+", lambda word: (_FUNCTIONS | names).get(word[0], word[0]), str(expr))
+    return text if expr.is_Atom or expr.is_Function else f"({text})"
+
+
+def _unambiguous(name: str) -> str:
+    return re.sub(_POSITIONS, r"\1_", name)
