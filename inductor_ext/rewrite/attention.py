@@ -116,11 +116,10 @@ class AttentionRewriter:
         program = described = Program(
             inputs.bind(score, shape), site.weight and inputs.bind(site.weight), site.nan_rows
         )
-        extras = ["sinks"] * bool(site.sinks) + [f"dropout {site.dropout:g}"] * bool(site.dropout)
 
         def fusion(kernel: str, why: str) -> Fusion:
-            traced, names = tuple(map(hint, shape)), inputs.tensor_names
-            return Fusion(kernel, described, traced, names, inputs.sizes, extras, program.text, why)
+            traced = tuple(map(hint, shape))
+            return Fusion(kernel, described, traced, inputs.sizes, program.text, why)
 
         offered = self.options.kernels == "auto" and self._suits_sdpa(site)
         if offered and (plain := vendor.as_sdpa(program, site.dropout, query, key, value)):
@@ -128,7 +127,7 @@ class AttentionRewriter:
             why = choose_route(work._replace(vendor_is_faster=True), machine).reason
             return out, None, fusion("PyTorch SDPA", why)._replace(text="")
         if site.dropout:
-            seed = inputs.add(variants.draw_seed(query.device), "seed")
+            seed = inputs.add(variants.draw_seed(query.device))
             dropout = variants.dropout(site.dropout, seed, score.dtype)
             program = program._replace(weight=dropout * (program.weight or 1.0))
         parse(program.text)  # raises past the format's limits

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from inductor_ext.compat import stream_of
-from inductor_ext.match import axes, calls
+from inductor_ext.match import axes
 from inductor_ext.match.captures import Captures, Read
-from inductor_ext.match.pointwise import is_pointwise
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.saved import Saved
 from inductor_ext.match.state import example
@@ -44,8 +43,6 @@ class Inputs:
         self.tables = tables  # shared by the graph's sites
         self.tensors: list[Tensor] = []
         self.sizes: list[int] = []
-        self.tensor_names: list[str] = []
-        self._named: dict[str, Node] = {}
         self._slots: dict[Any, int] = {}
         self._extents: dict[int, list[int | None]] = {}
 
@@ -121,9 +118,8 @@ class Inputs:
 
         self.shared((condition, str(shape)), check)
 
-    def add(self, tensor: Tensor, name: str) -> int:
+    def add(self, tensor: Tensor) -> int:
         self.tensors.append(tensor if tensor.device == self.device else tensor.to(self.device))
-        self.tensor_names.append(name)
         return len(self.tensors) - 1
 
     def limit_reads(self, roots: Sequence[Expr], shape: list[int]) -> None:
@@ -161,36 +157,12 @@ class Inputs:
                 if isinstance(source, Read)
                 else self._scalar(source, e.dtype)
             )
-            self._slots[e.value] = self.add(tensor, self._name(e))
+            self._slots[e.value] = self.add(tensor)
         return E.load(self._slots[e.value], e.args, e.dtype, e.op)
 
     def _scalar(self, x: torch.SymFloat, dtype: torch.dtype) -> Tensor:
         """As a product: AOTAutograd would specialise on the argument of `scalar_tensor`."""
         return self.shared(str(x), lambda: torch.ones((), dtype=dtype, device=self.device).mul(x))
-
-    def _name(self, load: Expr) -> str:
-        """Of the user's variable, or of the nearest one that the tensor was made from. A prime
-        marks other values than the variable's, and tells apart tensors that would share a name."""
-        source = self.captures.tensors[load.value] if load.op in E.LOADS else None
-        if not isinstance(source, Read):
-            return "computed"
-        node, computed = source.node, False
-        while (
-            (label := calls.label_of(node))
-            and node.name.startswith(label)
-            and node.all_input_nodes
-            and node not in calls.PRODUCT
-        ):
-            with self.emitter.paused():
-                steps = self.reader.steps(node)
-            computed |= any(is_pointwise(step) and step.name != "_to_copy" for step in steps)
-            node = node.all_input_nodes[0]
-        name = node.name.removeprefix("l_").removeprefix("kwargs_")
-        name = name.split("parameters_")[-1].split("buffers_")[-1].strip("_")
-        name += "'" * computed
-        while self._named.setdefault(name, source.node) is not source.node:
-            name += "'"
-        return name
 
     def _as_table(self, e: Expr, shape: list[int]) -> Expr | None:
         core = E.without_casts(e)
@@ -205,7 +177,7 @@ class Inputs:
             return None
         content, index, sizes = self._table_layout(e, shape, by_lag)
         table = self.tabulate(content, sizes).to(e.dtype)
-        return E.load(self.add(table, self._name(core)), map(self.bind, index), e.dtype, "table")
+        return E.load(self.add(table), map(self.bind, index), e.dtype, "table")
 
     def _table_layout(
         self, e: Expr, shape: list[int], by_lag: bool
@@ -257,7 +229,7 @@ class Inputs:
                 return e
             _, index, sizes = self._table_layout(e, shape, by_lag=False)
             stored = snapshot(self._evaluate(e, sizes).to(e.dtype))
-            return E.load(self.add(stored, "computed"), index, e.dtype, "table")
+            return E.load(self.add(stored), index, e.dtype, "table")
 
         return E.transform(bound, stage)
 
