@@ -31,8 +31,11 @@ def explain(
             return compile_graph(graph, example_inputs, mode=mode, options=options)
 
         # Forced, since parts of the target may be compiled already, with a backend of their own.
-        forced = torch.compiler.set_stance("default", force_backend=backend)
-        with scratch_compilation(), record() as report, forced:
+        with (
+            torch.compiler.set_stance("default", force_backend=backend),
+            scratch_compilation(),
+            record() as report,
+        ):
             torch.compile(target, backend=backend, dynamic=dynamic)(*args, **kwargs)
         return report
 

@@ -189,7 +189,7 @@ def test_explain_sees_through_compiled_code_and_leaves_it_compiled(how):
     if how == "wrapped":
         target = torch.compile(layer, backend="eager")
     elif how == "forward":
-        layer.forward = torch.compile(layer.forward, backend="eager")
+        layer.forward = torch.compile(layer.forward, backend="eager", fullgraph=True)
     else:
         layer.compile(backend="eager")
     if how == "behind a break":

@@ -24,19 +24,23 @@ _DEEPEST = 3  # of the calls that spell out a tensor without a name
 
 
 class Names:
-    def __init__(self, given: dict[str, str]) -> None:
-        self.given = given  # for a sub-graph's inputs, by the names of their nodes
+    """Of one graph's nodes."""
 
-    def inside(self, call: Node, body: torch.fx.GraphModule) -> Names:
-        bound = calls.bound_arguments(call, body)
-        return Names({inner.name: self.of(outer) for inner, outer in bound.items()})
+    def __init__(self, outer: Names | None = None, origins: dict[Node, Node] | None = None) -> None:
+        self._outer = outer
+        self._origins: dict[str, Node] = {}  # by name, which a draft of the graph shares
+        self.link(origins or {})
+
+    def link(self, origins: dict[Node, Node]) -> None:
+        """These nodes of a sub-graph are called what those of the outer graph are."""
+        self._origins |= {inner.name: outer for inner, outer in origins.items()}
 
     def of(self, node: Node, depth: int = 0) -> str:
         """A variable, or else Python code in terms of variables."""
         if isinstance(x := example(node), torch.SymInt | torch.SymFloat):
             return name_of_number(x)
-        if node.name in self.given:
-            return self.given[node.name]
+        if self._outer and node.name in self._origins:
+            return self._outer.of(self._origins[node.name], depth)
         if not node.op.startswith("call"):
             return _unambiguous(sources.name_of_input(node) or node.name)
         if (variable := variable_of(node)) is None:

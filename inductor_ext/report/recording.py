@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
 from inductor_ext.dynamo import events
@@ -57,7 +58,7 @@ def watched(
 
     @functools.wraps(compiled)
     def call(*args: Any) -> Any:
-        while pending:
+        while pending and not any(map(is_fake, args)):  # DDP tries its pieces on fake tensors
             _add(*pending.pop(), args)
         return compiled(*args)
 

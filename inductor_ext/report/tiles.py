@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from inductor_ext.match import calls, tracing
+from inductor_ext.match import calls, modes, tracing
 from inductor_ext.report.replay import replay
 from inductor_ext.report.site import Fusion, SiteReport
 from torch_tiles.kernels.plan import hint
@@ -45,8 +45,9 @@ def find_tiles(graph: GraphModule, sites: list[SiteReport], inputs: Sequence[Any
         return [_argument(node, "captures")[slot] for slot in _mask_slots(node)]
 
     devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+    autocast = modes.autocasting(modes.active_autocasts())
     try:
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
+        with modes.clean_state(), autocast, torch.no_grad(), torch.random.fork_rng(devices):
             for node, tensors in replay(graph, inputs, mask_inputs) if site_of else ():
                 site = site_of[node]
                 assert site.fusion

@@ -45,7 +45,7 @@ class Scope(NamedTuple):
 
 def rewrite_graph(module: GraphModule, options: Options) -> list[SiteReport]:
     """A graph in which no site is replaced stays as it is, whatever goes wrong."""
-    scope = Scope(modes.active_autocasts(), Names({}))
+    scope = Scope(modes.active_autocasts(), Names())
     with modes.clean_state():
         reports = _rewrite_module(module, options, scope)
     for report in reports:
@@ -60,7 +60,7 @@ def _rewrite_module(module: GraphModule, options: Options, scope: Scope) -> list
         inline_multihead_attention(draft, scope.autocasts)
         if region:
             region.borrow(draft)
-            scope.names.given |= region.names
+            scope.names.link({copy: outer for outer, copy in region.borrowed.items()})
         nodes, explicit = list(draft.nodes), explicit_sites(draft)
         reports = _replace_sites(draft, options, scope)
         if any(report.fused for _, report in reports):
@@ -84,7 +84,7 @@ def _rewrite_module(module: GraphModule, options: Options, scope: Scope) -> list
 
 def _rewrite_bodies(module: GraphModule, options: Options, scope: Scope) -> Reports:
     reports: Reports = []
-    outside = Surroundings(module, scope.autocasts, scope.names)
+    outside = Surroundings(module, scope.autocasts)
     bodies = [(node, calls.subgraph_of(node)) for node in module.graph.find_nodes(op="get_attr")]
     autocasts = modes.autocasts_by_node(module.graph, scope.autocasts)
     for node, body in bodies:
@@ -93,7 +93,7 @@ def _rewrite_bodies(module: GraphModule, options: Options, scope: Scope) -> Repo
             is_own = sum(len(n.users) for n, other in bodies if other is body) == 1
             inner = Scope(
                 autocasts[node],
-                scope.names.inside(call, body),
+                Names(scope.names, calls.bound_arguments(call, body)),
                 scope.checkpointed or any(user in calls.CHECKPOINT for user in node.users),
                 Region(call, outside) if call in calls.CHECKPOINT and is_own else None,
             )

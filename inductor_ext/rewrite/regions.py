@@ -17,7 +17,6 @@ from inductor_ext.match.find import may_be_site
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.state import example, is_dense, tensors_in
 from inductor_ext.match.writes import Writes
-from inductor_ext.report.names import Names
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.snapshot import snapshot
 
@@ -25,8 +24,8 @@ from inductor_ext.rewrite.snapshot import snapshot
 class Surroundings:
     """The graph that calls the regions. It is only read if one of them has a site."""
 
-    def __init__(self, module: GraphModule, autocasts: modes.Autocasts, names: Names) -> None:
-        self.module, self._autocasts, self.names = module, autocasts, names
+    def __init__(self, module: GraphModule, autocasts: modes.Autocasts) -> None:
+        self.module, self._autocasts = module, autocasts
         self._snapshots: dict[Node, Node] = {}
 
     @functools.cached_property
@@ -91,11 +90,6 @@ class Region:
                 self.borrowed[node] = copy
                 if node in self._inputs:
                     self._inputs[node].replace_all_uses_with(copy)
-
-    @property
-    def names(self) -> dict[str, str]:
-        """Of the borrowed nodes, which the draft may have numbered anew."""
-        return {copy.name: self.outside.names.of(x) for x, copy in self.borrowed.items()}
 
     def give_back(self, draft: Graph) -> list[Node]:
         """Remove what was borrowed. Returns the outer nodes that the draft now takes as well."""
