@@ -16,7 +16,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from benchmarks import attention_cases, compile_cases, measure, model_cases, op_cases, tables
+from benchmarks import (
+    attention_cases,
+    compile_cases,
+    measure,
+    model_cases,
+    op_cases,
+    tables,
+    workflow_cases,
+)
 from benchmarks.case import DTYPE, GPU
 
 # Without these, fresh large allocations fault in page by page, which slows only our peers.
@@ -63,7 +71,7 @@ def main() -> int:
     options = parser.parse_args()
     chosen = [
         case
-        for module in (op_cases, attention_cases, model_cases, compile_cases)
+        for module in (op_cases, attention_cases, model_cases, workflow_cases, compile_cases)
         for case in module.cases()
         if (case.quick or not options.quick)
         and any(part in f"{case.group}: {case.name}" for part in options.only or [""])
