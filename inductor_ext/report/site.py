@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.fx import Node
 
 import torch_tiles
-from torch_tiles.score.program import Program
 from torch_tiles.score.tile_states import PARTIAL, SKIPPED, TILE
 
 _GLYPHS = "·▒█"  # skipped, partial, full
@@ -23,11 +22,8 @@ _WIDEST_MAP = 64
 
 class Fusion(NamedTuple):
     kernel: str
-    program: Program | None = None
-    shape: tuple[int, ...] = ()  # of the scores, when traced
-    sizes: Sequence[Any] = ()
-    text: str = ""  # the program as the op carries it, if our op runs
     why: str = ""  # this kernel was chosen
+    text: str = ""  # the score program, if our attention op runs
     mask: str | None = None
     score: str | None = None
 

@@ -21,7 +21,6 @@ from inductor_ext.report import Fusion
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.layouts import rearrange, stored_like, wanted_layout
 from inductor_ext.rewrite.tables import Inputs, mark_tables
-from torch_tiles.kernels.plan import hint
 from torch_tiles.ops import scored_attention as ops
 from torch_tiles.routes import Route, choose_route, machine_of
 from torch_tiles.score import variants
@@ -113,19 +112,15 @@ class AttentionRewriter:
         if "score" not in masking_of(score).inner.reads:
             raise Declined("a mask replaces every score")
         inputs.limit_reads([score, *filter(None, [site.weight])], shape)
-        program = described = Program(
+        program = Program(
             inputs.bind(score, shape), site.weight and inputs.bind(site.weight), site.nan_rows
         )
-
-        def fusion(kernel: str, why: str) -> Fusion:
-            traced = tuple(map(hint, shape))
-            return Fusion(kernel, described, traced, inputs.sizes, program.text, why)
 
         offered = self.options.kernels == "auto" and self._suits_sdpa(site)
         if offered and (plain := vendor.as_sdpa(program, site.dropout, query, key, value)):
             out = F.scaled_dot_product_attention(query, key, value, **plain)
             why = choose_route(work._replace(vendor_is_faster=True), machine).reason
-            return out, None, fusion("PyTorch SDPA", why)._replace(text="")
+            return out, None, Fusion("PyTorch SDPA", why)
         if site.dropout:
             seed = inputs.add(variants.draw_seed(query.device))
             dropout = variants.dropout(site.dropout, seed, score.dtype)
@@ -140,4 +135,4 @@ class AttentionRewriter:
         if site.wipes_nan:
             out = out.masked_fill((m + l).isnan()[..., None], 0.0)
         lse = _log_sum_exp(m, l) if site.lse else None
-        return out, lse, fusion(choice.route.value, choice.reason)
+        return out, lse, Fusion(choice.route.value, choice.reason, program.text)
