@@ -70,9 +70,9 @@ def test_the_share_skipped_is_that_of_the_reported_call(function):
     report = explain(function, x, keep)
     assert torch.equal(keep, below(128))
     keep.fill_(True)
-    site = report.sites[-1]
+    site = [site for site in report.sites if site.kind == "attention"][-1]
     assert site.skipped == 0.6 and site.tile_map().startswith("██···\n")
-    assert "60%" in str(report) and json.loads(report.to_json())["sites"][-1]["skipped"] == 0.6
+    assert "60%" in str(report) and '"skipped": 0.6' in report.to_json()
 
 
 def test_tiles_that_a_route_visits_are_not_called_skipped():
@@ -101,6 +101,26 @@ def test_fully_masked_rows_visit_all_tiles_under_a_finite_fill(fill, first_row):
 
     (site,) = explain(attend, tokens(), below(64)).sites
     assert site.tile_map().splitlines()[:3] == [first_row, "·▒···", "·█▒··"]
+
+
+@once
+@pytest.mark.smoke
+@torch.no_grad()
+def test_the_map_of_packed_rows_is_the_packed_sequences():
+    *projections, last = (torch.nn.Linear(16, 16, device=DEVICE) for _ in range(4))
+
+    def pooled(x, keep):
+        heads = [each(x).unflatten(2, (2, 8)).transpose(1, 2) for each in projections]
+        out = F.scaled_dot_product_attention(*heads, keep[:, None, None]).transpose(1, 2).flatten(2)
+        return last(out).masked_fill(~keep[..., None], 0).sum(1)
+
+    keep = arange(320) < torch.tensor([[128], [64]], device=DEVICE)
+    attention, *others = explain(pooled, randn(2, 320, 16), keep).sites
+    packs = any(site.kind == "padding" and site.fused for site in others)
+    assert packs == (DEVICE == "cpu") and attention.mask == "keep[b, k]"
+    assert attention.tile_map().splitlines()[:-1] == (
+        ["██·", "██·", "··█"] if packs else ["██···"] * 5
+    )
 
 
 @once

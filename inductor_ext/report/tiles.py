@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from inductor_ext.match import calls, modes, tracing
+from inductor_ext.match.state import example
 from inductor_ext.report.replay import replay
-from inductor_ext.report.site import Fusion, SiteReport
-from torch_tiles.kernels.plan import hint
+from inductor_ext.report.site import SiteReport
+from torch_tiles.kernels.plan import hint, known
 from torch_tiles.ops.scored_attention import scored_attention
 from torch_tiles.portable.attention import tile_states
 from torch_tiles.routes import Route
@@ -30,51 +32,77 @@ log = logging.getLogger(__name__)
 
 def find_tiles(graph: GraphModule, sites: list[SiteReport], inputs: Sequence[Any]) -> None:
     """Give each site that runs our attention op its tiles. `inputs` are not written."""
-    ops = [node for node in calls.nodes_within(graph) if node.target is scored_attention]
-    site_of: dict[Node, SiteReport] = {}
-    for site in sites:
-        if site.fusion and site.fusion.text:
-            site.tiles = "its mask is made in a loop's body, or comes from other processes"
-            alike = (op for op in ops if _argument(op, "program") == site.fusion.text)
-            if op := next((op for op in alike if op not in site_of), None):
-                site_of[op] = site
-
-    def mask_inputs(node: Node) -> list[Node] | None:
-        if node not in site_of:
-            return None
-        return [_argument(node, "captures")[slot] for slot in _mask_slots(node)]
-
+    site_of = _sites_by_op(graph, sites)
+    for site in site_of.values():
+        site.tiles = "its mask is made in a loop's body, or comes from other processes"
     devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
     autocast = modes.autocasting(modes.active_autocasts())
     try:
+        asked = {op: _mask_inputs(op) for op in site_of}
         with modes.clean_state(), autocast, torch.no_grad(), torch.random.fork_rng(devices):
-            for node, tensors in replay(graph, inputs, mask_inputs) if site_of else ():
-                site = site_of[node]
-                assert site.fusion
-                site.tiles = _tiles(node, site.fusion, dict(zip(_mask_slots(node), tensors)))
+            for op, values in replay(graph, inputs, asked.get) if asked else ():
+                site_of[op].tiles = _tiles(op, site_of[op].kernel, dict(zip(asked[op], values)))
     except Exception as error:  # a report must not stop the program, which raises its own errors
         log.exception("a tile map could not be drawn")
         for site in site_of.values():
             site.tiles = site.tiles if isinstance(site.tiles, Tensor) else repr(error)
 
 
+def _sites_by_op(graph: GraphModule, sites: list[SiteReport]) -> dict[Node, SiteReport]:
+    """By program. An op over packed rows has another than its site, and is known by its place."""
+    ops = [node for node in calls.nodes_within(graph) if node.target is scored_attention]
+    found: dict[Node, SiteReport] = {}
+    packed = []
+    for site in sites:
+        if site.fusion and site.fusion.text:
+            alike = (op for op in ops if _argument(op, "program") == site.fusion.text)
+            if op := next((op for op in alike if op not in found), None):
+                found[op] = site
+            else:
+                packed.append(site)
+    others = [op for op in ops if op not in found]
+    return found | (dict(zip(others, packed)) if len(others) == len(packed) else {})
+
+
 def _argument(op: Node, name: str) -> Any:
     return tracing.bind(scored_attention, op.args, dict(op.kwargs))[name]
 
 
-def _mask_slots(op: Node) -> list[int]:
+def _shape(op: Node) -> list[Any]:
+    """Of the scores. A size that depends on data is a dimension of the first tensor to have it."""
+
+    def holder(n: Any) -> Any:
+        if not has_free_unbacked_symbols(n):
+            return hint(n)
+        shapes = ((node, getattr(example(node), "shape", ())) for node in op.graph.nodes)
+        return next((x, d) for x, shape in shapes for d, m in enumerate(shape) if known(m == n))
+
+    query, key = (example(_argument(op, name)).shape for name in ("query", "key"))
+    return [holder(n) for n in (*query[:3], key[2])]
+
+
+def _captures(op: Node) -> dict[int, Node]:
+    """Those that the mask reads, by slot."""
     score = parse(_argument(op, "program")).score
-    return sorted(E.slots_of(state_of(score)) | E.slots_of(masking_of(score).visible))
+    slots = E.slots_of(state_of(score)) | E.slots_of(masking_of(score).visible)
+    return {slot: _argument(op, "captures")[slot] for slot in slots}
 
 
-def _tiles(op: Node, fusion: Fusion, captures: Any) -> Tensor:
-    score = parse(fusion.text).score
-    captures = {slot: x.cpu() for slot, x in captures.items()}
-    box = Box.whole(fusion.shape, captures, [*map(hint, fusion.sizes)], torch.device("cpu"))
+def _mask_inputs(op: Node) -> list[Node]:
+    holders = [n[0] for n in _shape(op) if isinstance(n, tuple)]
+    return [*_captures(op).values(), *holders]
+
+
+def _tiles(op: Node, kernel: str | None, values: dict[Node, Any]) -> Tensor:
+    score = parse(_argument(op, "program")).score
+    shape = [values[n[0]].shape[n[1]] if isinstance(n, tuple) else n for n in _shape(op)]
+    captures: Any = {slot: values[node].cpu() for slot, node in _captures(op).items()}
+    sizes = [hint(example(n)) for n in _argument(op, "sizes")]
+    box = Box.whole(shape, captures, sizes, torch.device("cpu"))
     states, masking = tile_states(score, box), masking_of(score)
     # On short inputs, the Triton kernel masks every tile instead of building a map.
     is_unmapped = _argument(op, "states") is None and masking.hides and not key_span(score)
-    if fusion.kernel == Route.TRITON.value and is_unmapped:
+    if kernel == Route.TRITON.value and is_unmapped:
         return torch.full_like(states, PARTIAL)
     if masking.dead_below > -math.inf and _argument(op, "sinks") is None:
         _visit_for_masked_rows(states, masking.visible, box)

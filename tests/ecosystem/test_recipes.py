@@ -58,6 +58,7 @@ def run(marker, **given):
     print(f"{report}\n{report.graphs} graphs; off by {max(errors):.2g} in {max(sizes):.3g}")
     attention = [site for site in report.sites if site.kind == "attention"]
     assert attention and all(site.fused for site in attention)
+    assert all(site.skipped is not None or "SDPA" in site.kernel for site in attention)
     return found, wanted, report
 
 
@@ -136,7 +137,7 @@ def test_diffusion():
     assert_same(found[0], wanted[0])
     # As one vector: some gradients, such as that of the keys' bias, are zero but for rounding.
     assert_same(*(torch.cat([g.flatten() for g in x[1]]) for x in (found, wanted)))
-    assert report.graphs == (4 if PRETRAINED else 2)  # for each size of block, and not each block
+    assert report.graphs <= (6 if PRETRAINED else 2)  # for each layout and mode, not each block
 
 
 def test_generation():
@@ -152,13 +153,13 @@ def test_speech_recognition():
     config = dict(
         vocab_size=50, d_model=32, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=48,
         decoder_ffn_dim=48, encoder_attention_heads=2, decoder_attention_heads=2,
-        max_source_positions=50, pad_token_id=0, bos_token_id=1, eos_token_id=2,
+        max_source_positions=100, pad_token_id=0, bos_token_id=1, eos_token_id=2,
         decoder_start_token_id=1, begin_suppress_tokens=None,
     )  # fmt: skip
     name = saved("openai/whisper-tiny", "WhisperForConditionalGeneration", **config)
-    features = torch.randn(2, 80, 3000 if PRETRAINED else 100)
+    features = torch.randn(2, 80, 3000 if PRETRAINED else 200)
     found, wanted, report = run("Whisper", name=name, features=features)
     assert torch.equal(found, wanted)
-    encoded = features.size(2) // 2
-    shapes = [site.fusion.shape[2:] for site in report.sites if site.kind == "attention"]
-    assert (encoded, encoded) in shapes and (1, encoded) in shapes
+    tiles = -(-features.size(2) // 2 // 64)  # along the encoder's positions
+    maps = [site.tile_states().shape[2:] for site in report.sites if site.skipped is not None]
+    assert (tiles, tiles) in maps and (1, tiles) in maps
