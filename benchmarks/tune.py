@@ -22,6 +22,7 @@ import torch
 
 import torch_tiles
 from inductor_ext.timing import copies_past_cache, device_microseconds
+from torch_tiles import plans
 from torch_tiles.kernels import attention_tiles, eager, matmul_tiles
 from torch_tiles.ops.scored_attention import scored_attention
 from torch_tiles.score import expr as E
@@ -214,7 +215,7 @@ def workloads() -> Iterator[Workload]:
 
 @contextlib.contextmanager
 def forced(candidate: Any) -> Iterator[None]:
-    eager.prepare.cache_clear()
+    plans.cache.clear()
     with mock.patch(f"{type(candidate).__module__}.candidates", lambda *_: [candidate]):
         yield
 
@@ -236,10 +237,10 @@ def microseconds(calls: list[Callable[[], Any]]) -> dict[str, float]:
     launches: dict[str, list[Callable[[], Any]]] = {}
     launch = eager.Kernel.__call__
 
-    def record(kernel: eager.Kernel, tensors: list[torch.Tensor]) -> None:
-        launch(kernel, tensors)
+    def record(kernel: eager.Kernel, tensors: list[torch.Tensor], stream: int) -> None:
+        launch(kernel, tensors, stream)
         launches.setdefault(kernel.launch.body.fn.__name__, []).append(
-            partial(eager.launch, [kernel], tensors)
+            partial(launch, kernel, tensors, None)  # on the stream that is current then
         )
 
     with mock.patch.object(eager.Kernel, "__call__", record):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import statistics
 import time
@@ -41,8 +42,14 @@ def host_microseconds(contenders: Sequence[Sequence[Callable[[], Any]]]) -> list
     return best
 
 
+@functools.cache
+def _stream_of(device: int) -> torch.cuda.Stream:
+    """One for all timings, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 def capture(calls: Sequence[Callable[[], Any]]) -> torch.cuda.CUDAGraph:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _stream_of(torch.cuda.current_device())
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         calls[0]()  # compiles, and makes this stream's workspaces

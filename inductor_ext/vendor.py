@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch_tiles.routes import machine_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.masking import masking_of, slope
 from torch_tiles.score.program import Program
+from torch_tiles.score.spans import key_span, linear_terms
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 _MOST_TIMED_ROWS = 256  # more only repeat the same blocks
@@ -41,17 +43,19 @@ def _sdpa_may_win(key: Tensor) -> bool:
     return sound and machine.cpu.has_matrix_units(key.dtype) and may_time(key.device)
 
 
+def _is_causal(score: E.Expr) -> bool:
+    """Whether query q sees keys 0 to q, however the mask is spelled."""
+    span = key_span(score)
+    return bool(span and not span.start and span.stop and linear_terms(span.stop) == ({E.Q: 1}, 1))
+
+
 def as_sdpa(
     program: Program, dropout: float, query: Tensor, key: Tensor, value: Tensor
 ) -> dict[str, Any] | None:
     """SDPA's arguments for this site, if it should have it."""
     masking = masking_of(program.score)
     scale = slope(masking.inner) if masking.inner.reads == {"score"} else None
-    causal = masking.visible is masking.unmasked and masking.visible in (
-        E.K <= E.Q,
-        E.Q - E.K >= 0,
-        E.K - E.Q <= 0,
-    )
+    causal = _is_causal(program.score)
     if program.weight or not scale or scale < 0 or (masking.hides and not causal):
         return None
     options = dict(
@@ -64,7 +68,9 @@ def as_sdpa(
         return None
     contenders = (torch_tiles.attention, F.scaled_dot_product_attention)
     layouts = [_layout_of(x) for x in (query, key, value)]
-    ours_wins = _first_is_faster(contenders, layouts, query, options, torch.is_grad_enabled())
+    training = torch.is_grad_enabled()
+    # Short of memory, ours stays: SDPA's fallback would build the whole matrix.
+    ours_wins = _first_is_faster(contenders, layouts, query, options, training, untimed=True)
     return None if ours_wins else options
 
 
@@ -76,7 +82,7 @@ def blas_is_faster(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
         layouts[0] = (min(power_of_two(rows), _MOST_TIMED_ROWS), depth), (depth, 1)
     layouts += [] if bias is None else [((hint(w.shape[1]),), (1,))]
     ours = torch_tiles.plane_vec_matmul if machine_of(x.device).gpu else _as_compiled
-    return not _first_is_faster((ours, _blas), layouts, x, {}, False)
+    return not _first_is_faster((ours, _blas), layouts, x, {}, training=False, untimed=False)
 
 
 def _as_compiled(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -99,6 +105,7 @@ def _first_is_faster(
     like: Tensor,
     options: dict[str, Any],
     training: bool,
+    untimed: bool,
 ) -> bool:
     device, dtype = like.device, like.dtype
 
@@ -106,6 +113,10 @@ def _first_is_faster(
         out = function(*args, **options)
         if training:
             torch.autograd.grad(out, args, out)
+
+    def results(function: Callable[..., Tensor], args: list[Tensor]) -> list[Tensor]:
+        out = function(*args, **{k: 0.0 if k == "dropout_p" else x for k, x in options.items()})
+        return [out, *(torch.autograd.grad(out, args, out) if training else ())]
 
     def contest() -> bool:
         size = sum(math.prod(shape) for shape, _ in layouts) * dtype.itemsize
@@ -119,17 +130,19 @@ def _first_is_faster(
         ]
         calls = [[functools.partial(call, f, args) for args in data] for f in contenders]
         with torch.set_grad_enabled(training):
+            if contests.differ(*(results(f, data[0]) for f in contenders)):
+                warnings.warn(
+                    f"torch-tiles: our kernel and PyTorch's differ on {dtype} inputs of sizes and "
+                    f"strides {layouts}, so PyTorch's is used. Please report this, with the output "
+                    "of `python -m inductor_ext.check`.",
+                    stacklevel=1,
+                )
+                return False
             if device.type != "cpu":
-                return _device_time(calls[0]) < _device_time(calls[1])
+                ours, theirs = (timing.device_microseconds(each * 2) for each in calls)
+                return ours < theirs
             ours, theirs = timing.host_microseconds(calls)
         return ours < theirs * _CPU_MARGIN
 
     question = contenders[0].__name__, layouts, dtype, options, training
-    return contests.decided(question, device, contest)
-
-
-def _device_time(calls: Sequence[Callable[[], None]]) -> float:
-    try:
-        return timing.device_microseconds([*calls] * 2)
-    except torch.OutOfMemoryError:  # SDPA's fallback builds the whole matrix
-        return float("inf")
+    return contests.decided(question, device, contest, untimed)

@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_leaves
 from inductor_ext import timing
 from inductor_ext.compat import stream_of
 from inductor_ext.passes import compiling_with_our_backend
-from torch_tiles.kernels.plan import Buffer, Operand, Plan, known
+from torch_tiles.kernels.plan import Buffer, Launch, Operand, Plan, known
 from torch_tiles.kernels.target import target_of, tf32_allowed
 from torch_tiles.ops.library import implementations
 from torch_tiles.routes import Route
 
 _SHARED_COUNTERS = 4096
-# Launches leave counters at zero, so a graph zeroes one set for each stream, once a call.
-_counters: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+# What a graph makes once a call, for each stream: counters, which launches leave at zero, and lists.
+_shared: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _ops = torch.ops.tiles
 # Their tiles are as long as a row, so a kernel serves one length; the eager op picks it.
 _STATIC_ONLY = (
@@ -68,13 +68,33 @@ def _allocate(buffer: Buffer, device: torch.device) -> Any:
             layout.size, layout.stride, dtype=operand.dtype, device=device
         )
     shared = content == "counters" and known(operand.sizes[0] <= _SHARED_COUNTERS)
-    made = _counters.setdefault(V.graph, {}) if shared else {}
+    made = _shared.setdefault(V.graph, {}) if shared else {}
     place = device, stream_of(V.graph.current_node)
     if place not in made:
         size = [_SHARED_COUNTERS] if shared else layout.size
         zeros = lowering.full(size, 0, dtype=operand.dtype, device=device)
         made[place] = ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(zeros))
     return made[place]
+
+
+def _emit(launch: Launch, nodes: dict[int, Any], device: torch.device) -> None:
+    """Put the launch's results in `nodes`. Layers that list one tile map alike share a launch."""
+    from inductor_ext.lowering.template import render
+
+    made = [x.slot for x in (launch.result, *launch.writes)]
+
+    def identity(x: Any) -> Any:
+        if not isinstance(x, Operand):
+            return x
+        source = None if x.slot in made else nodes[x.slot]
+        return source and (source.get_name(), source.get_layout().offset), x.sizes, x.strides
+
+    earlier = _shared.setdefault(V.graph, {}) if launch.is_shared else {}
+    args = launch.is_shared and [identity(x) for x in launch.args]
+    key = str((launch.body.fn, launch.settings, args, stream_of(V.graph.current_node)))
+    if key not in earlier:
+        earlier[key] = [render(launch, nodes, device), *(nodes[slot] for slot in made[1:])]
+    nodes.update(zip(made, earlier[key]))
 
 
 def _call_directly(op: Any, fallback: Any, args: Any) -> Any:
@@ -100,9 +120,10 @@ def _lower(op: Any, fallback: Any, *args: Any) -> Any:
         and not all(isinstance(n, int) for t in tensors for n in (*t.shape, *t.stride()))
     ):
         return fallback(*args)
-    from inductor_ext.lowering.search import fastest_tiles  # these need Triton
-    from inductor_ext.lowering.template import render
+    from inductor_ext.lowering.search import fastest_tiles  # it needs Triton
 
+    # The C++ wrapper of torch 2.11 gives a whole grid the descriptors' memory of one program.
+    target = target._replace(allows_tma=not V.graph.cpp_wrapper)
     inputs: list[Any] = []
     operands = _describe(args, inputs)
     returned = node.meta["val"]
@@ -121,7 +142,7 @@ def _lower(op: Any, fallback: Any, *args: Any) -> Any:
         if buffer.operand.slot not in produced:
             nodes[buffer.operand.slot] = _allocate(buffer, device)
     for launch in plan.launches:
-        nodes[launch.result.slot] = render(launch, nodes, device)
+        _emit(launch, nodes, device)
     for parts, total in plan.totals:
         axes = [i for i, n in enumerate(total.sizes) if known(n == 1)]
         source = nodes[parts.slot]

@@ -17,7 +17,7 @@ from triton.runtime.errors import OutOfResources
 
 from inductor_ext import contests, timing
 from torch_tiles.kernels import eager
-from torch_tiles.kernels.plan import Operand, Plan, hint
+from torch_tiles.kernels.plan import Given, Operand, Plan, hint
 from torch_tiles.kernels.target import Target, tf32_allowed
 from torch_tiles.score.tile_states import FULL
 
@@ -34,11 +34,15 @@ def _as_traced(x: Any) -> Any:
     return hint(x) if isinstance(x, torch.SymInt) else x
 
 
+def _symbols(numbers: Any) -> set[Any]:
+    return {s for n in numbers if isinstance(n, torch.SymInt) for s in n.node.expr.free_symbols}
+
+
 def fastest_tiles(
-    planner: Callable[..., None], args: tuple[Any, ...], target: Target, device: torch.device
+    planner: Callable[..., None], symbolic: tuple[Any, ...], target: Target, device: torch.device
 ) -> dict[str, Any]:
-    """For `Plan.tuned`. Each kind of launch is searched in turn."""
-    args = tree_map(_as_traced, args, is_leaf=_is_operand)
+    """For `Plan.tuned`. Each kind of launch is searched in turn. `symbolic[0]` are the outputs."""
+    args = tree_map(_as_traced, symbolic, is_leaf=_is_operand)
     operands = sorted(filter(_is_operand, tree_leaves(args, is_leaf=_is_operand)))
 
     def planned(tuned: dict[str, Any]) -> Plan:
@@ -46,34 +50,53 @@ def fastest_tiles(
         planner(plan, *args)
         return plan
 
+    shipped = planned({})
+    rivals = [(kind, tiles) for kind, found in shipped.offered.items() for tiles in found[1:]]
+    if not rivals:
+        return {}
+    given = [x for x in shipped.launches[-1].args if isinstance(x, Given)]
+    rows, keys = given[0].lengths if given else (0, 0)
+    args = _at_position(symbolic, max(keys - rows, 0))
+
     def contest() -> dict[str, Any]:
         size = sum(math.prod(x.sizes) * x.dtype.itemsize for x in operands)
-        data = [
-            [_stand_in(x, device) for x in operands] for _ in range(timing.copies_past_cache(size))
-        ]
+        copies = timing.copies_past_cache(size)
+        data = [[_stand_in(x, device, keys) for x in operands] for _ in range(copies)]
+        outputs = [data[0][x.slot] for x in args[0]]
         best: dict[str, Any] = {}
-        to_beat = _time(planned(best), data)
+        to_beat, wanted = _time(planned(best), data), [x.clone() for x in outputs]
         for kind, tiles in rivals:
-            if (found := _time(planned(best | {kind: tiles}), data)) < _CLEAR_WIN * to_beat:
+            for x in outputs:  # so that no rival is credited with what another wrote
+                x.fill_(math.nan)
+            found = _time(planned(best | {kind: tiles}), data)
+            if found < _CLEAR_WIN * to_beat and not contests.differ(outputs, wanted):
                 best[kind], to_beat = tiles, found
         return best
 
-    rivals = [(kind, tiles) for kind, found in planned({}).offered.items() for tiles in found[1:]]
-    return contests.decided((planner.__name__, args), device, contest) if rivals else {}
+    return contests.decided((planner.__name__, args, target), device, contest, untimed={})
 
 
-def _stand_in(x: Operand, device: torch.device) -> Tensor:
-    data = contests.stand_in(x.sizes, x.strides, x.dtype, device)
-    return data.fill_(FULL) if x.dtype == torch.int8 else data  # as a tile map
+def _at_position(symbolic: tuple[Any, ...], position: int) -> tuple[Any, ...]:
+    """A dynamic integer that is no size is a cache's fill level, and was traced near its start."""
+    leaves = tree_leaves(symbolic, is_leaf=_is_operand)
+    sizes = _symbols(n for x in leaves if _is_operand(x) for n in x.sizes)
+
+    def value(x: Any) -> Any:
+        return max(hint(x), position) if _symbols([x]) - sizes else _as_traced(x)
+
+    return tree_map(value, symbolic, is_leaf=_is_operand)
+
+
+def _stand_in(x: Operand, device: torch.device, keys: int) -> Tensor:
+    data = contests.stand_in(x.sizes, x.strides, x.dtype, device, keys)
+    if x.dtype == torch.int8:  # a tile map
+        return data.fill_(FULL)
+    return data.fill_(1.0) if len(x.sizes) == 3 and x.dtype == torch.float32 else data  # m and l
 
 
 def _time(plan: Plan, data: list[list[Tensor]]) -> float:
-    kernels = [eager.Kernel(launch) for launch in plan.launches]
-
-    def call(tensors: list[Tensor]) -> None:
-        eager.execute(plan, kernels, list(tensors))
-
+    run = eager.Executable(plan, data[0][0].device)
     try:
-        return timing.device_microseconds([functools.partial(call, each) for each in data] * 2)
+        return timing.device_microseconds([functools.partial(run, each, ()) for each in data] * 2)
     except OutOfResources:
         return math.inf

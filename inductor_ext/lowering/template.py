@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.codegen.triton import texpr
-from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate
+from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
@@ -28,6 +28,16 @@ def _grid(programs: Any, meta: Any) -> tuple[Any, int, int]:
 
 
 _TEMPLATE = TritonTemplate(name="torch_tiles", grid=_grid, source=_SOURCE)
+
+
+class _KernelWithScratch(TritonTemplateKernel):
+    """Later versions of Inductor give Triton an allocator only in the first caller's context."""
+
+    def call_kernel(self, *args: Any, **kwargs: Any) -> None:
+        wrapper = V.graph.wrapper_code
+        wrapper.add_import_once("import torch_tiles.kernels.scratch")
+        wrapper.writeline("torch_tiles.kernels.scratch.provide_allocator()")
+        super().call_kernel(*args, **kwargs)
 
 
 def as_sympy(n: int | torch.SymInt) -> sympy.Expr:
@@ -52,6 +62,8 @@ def render(launch: Launch, nodes: Mapping[int, Any], device: torch.device) -> An
         )
 
     template = copy.copy(_TEMPLATE)
+    if launch.needs_scratch:
+        template.kernel_type = _KernelWithScratch
     template.template = _TEMPLATE.template.environment.from_string(
         _SOURCE,
         globals={
@@ -71,4 +83,8 @@ def render(launch: Launch, nodes: Mapping[int, Any], device: torch.device) -> An
         call_sizes=[as_sympy(launch.programs)],
         ACC_TYPE=triton_type(torch.float32 if dtype.is_floating_point else dtype),
     )
-    return choice.output_node()
+    result = choice.output_node()
+    # Undeclared, a symbol that only this kernel reads would not be passed to its graph partition.
+    numbers = tree_leaves((launch.args, launch.programs))
+    result.data.data.subgraph_inps = [as_sympy(n) for n in numbers if isinstance(n, torch.SymInt)]
+    return result

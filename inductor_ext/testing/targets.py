@@ -24,6 +24,7 @@ TARGETS = {
     "sm86": Target("sm86", 99 << 10, 82),
     "sm90": Target("sm90", 227 << 10, 132),
     "sm100": Target("sm100", 227 << 10, 148),
+    "sm120": Target("sm120", 99 << 10, 170),
     "gfx942": Target("gfx942", 64 << 10, 304),
 }
 
@@ -47,6 +48,8 @@ class StandInDriver:
 class Compiled(NamedTuple):
     name: str
     shared_bytes: int
+    tensor_memory_columns: int  # a B200 has 512
+    threads: int
     registers: int
     spilled_bytes: int
     assembly: str
@@ -72,6 +75,8 @@ def _inspect(kernel: Any) -> Compiled:
     return Compiled(
         kernel.name,
         kernel.metadata.shared,
+        getattr(kernel.metadata, "tmem_size", None) or 0,
+        kernel.metadata.num_warps * kernel.metadata.warp_size,
         registers,
         spilled,
         assembly,
@@ -92,7 +97,7 @@ def compile_kernels(arch: str, function: Callable[[], Any]) -> list[Compiled]:
     """Compile, and don't run, each kernel that `function` launches on CPU tensors."""
     found = []
 
-    def compile_only(kernel: eager.Kernel, tensors: Any) -> None:
+    def compile_only(kernel: eager.Kernel, tensors: Any, stream: None) -> None:
         args = kernel.arguments(tensors)
         found.append(_inspect(kernel.function.warmup(*args, grid=(1,), **kernel.options)))
 

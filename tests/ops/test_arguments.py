@@ -214,7 +214,7 @@ def test_results_are_no_views(name, lead):
     x = randn(*lead, 8, 8, grad=True)
     assert not any(result._is_view() for result in tree_leaves(RESULTS[name](x)))
     with torch.no_grad():
-        results = tree_leaves([RESULTS[name](x) for _ in range(2)])  # the second is a replay
+        results = tree_leaves([RESULTS[name](x) for _ in range(2)])  # the second is planned
     for result in results:
         result += randn(1, grad=True)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import DTYPES, assert_accurate, randn
-from torch_tiles import plane_vec_matmul, split_k_relay
+from torch_tiles import plane_vec_matmul, plans, split_k_relay
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -61,13 +61,13 @@ def test_float32_out_of_half_inputs():
 
 @pytest.fixture(params=["fold", "turns"])
 def protocol(request, monkeypatch):
-    from torch_tiles.kernels import eager, matmul
+    from torch_tiles.kernels import matmul
 
     if request.param == "turns":
         monkeypatch.setattr(matmul, "MOST_FOLDED", 0)
-    eager.prepare.cache_clear()
+    plans.cache.clear()
     yield
-    eager.prepare.cache_clear()
+    plans.cache.clear()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,6 +7,7 @@ import torch
 
 import torch_tiles
 from tests.helpers import INTERPRETING, arange, observe, qkv
+from torch_tiles import plans
 
 pytestmark = pytest.mark.skipif(not INTERPRETING, reason="watches the interpreter")
 LENGTH, TILE = 600, 64
@@ -27,13 +28,13 @@ def masks():
 
 @pytest.mark.parametrize("name", masks())
 def test_only_tiles_with_a_visible_key_are_visited(name, monkeypatch):
-    from torch_tiles.kernels import attention_tiles, eager
+    from torch_tiles.kernels import attention_tiles
     from torch_tiles.tile import attention, attention_backward
 
     monkeypatch.setattr(
         attention_tiles, "candidates", lambda *_: [attention_tiles.Tiles(TILE, TILE, 4, 1)]
     )
-    monkeypatch.setattr(eager, "prepare", eager.prepare.__wrapped__)
+    monkeypatch.setattr(plans, "cache", {})
     visits = collections.Counter()
     for module in (attention, attention_backward):
 

@@ -8,6 +8,7 @@ import torch
 
 import torch_tiles as tiles
 from tests.helpers import DEVICE, observe
+from torch_tiles import plans
 
 targets = pytest.importorskip("inductor_ext.testing.targets")
 pytestmark = [
@@ -19,6 +20,11 @@ ARCHITECTURES = ["sm80", "sm90", "sm100", "gfx942"]
 
 def empty(*shape, dtype=torch.bfloat16, grad=False):
     return torch.empty(shape, dtype=dtype, requires_grad=grad)
+
+
+def nth(candidates, n):
+    distinct = list(dict.fromkeys(candidates))
+    return distinct[n % len(distinct)]
 
 
 def assert_fit(arch, kernels, count):
@@ -101,13 +107,12 @@ def test_the_relay_orders_memory_as_ptx_requires(side):
 
 
 def test_every_candidate_of_max_autotune_compiles_and_fits(monkeypatch):
-    from torch_tiles.kernels import eager
     from torch_tiles.kernels.plan import Plan
 
     x = empty(1, 2, 512, 128, grad=True)
-    monkeypatch.setattr(eager, "prepare", eager.prepare.__wrapped__)
     for n in range(1, 10):
-        monkeypatch.setattr(Plan, "choose", lambda _, kind, found, n=n: found[n % len(found)])
+        monkeypatch.setattr(plans, "cache", {})
+        monkeypatch.setattr(Plan, "choose", lambda _, kind, found, n=n: nth(found, n))
         assert_fit(
             "sm90", targets.compile_kernels("sm90", lambda: observe(tiles.attention, [x] * 3)), 3
         )

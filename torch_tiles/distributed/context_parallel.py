@@ -173,6 +173,7 @@ class _Ring(torch.autograd.Function):
         d_query, *travelling = (
             torch.zeros_like(x, dtype=wide(x.dtype)) for x in (query, key, value)
         )
+        arriving: Callable[[], list[Tensor]] = travelling.copy
         for owner, *visiting in _visits(key, value, ctx.mesh):
             with torch.enable_grad():
                 leaves = tuple(x.detach().requires_grad_() for x in (query, *visiting))
@@ -183,9 +184,11 @@ class _Ring(torch.autograd.Function):
                     ).sum()
                     for i, part, state in _blocks(leaves, owner, ctx.mesh, ctx.options)
                 ]
-                for total, gradient in zip(
-                    (d_query, *travelling), torch.autograd.grad(pulls, leaves)
-                ):
-                    total += gradient
-            travelling = _pass_on(travelling, ctx.mesh)()  # after a whole turn, they are home
-        return *(x.to(query.dtype) for x in (d_query, *travelling)), None, None
+                gradients = torch.autograd.grad(pulls, leaves)
+            # The sums for these keys were on their way while our part of them was computed.
+            travelling = arriving()
+            for total, gradient in zip((d_query, *travelling), gradients):
+                total += gradient
+            arriving = _pass_on(travelling, ctx.mesh)
+        # After a whole turn, they are home.
+        return *(x.to(query.dtype) for x in (d_query, *arriving())), None, None

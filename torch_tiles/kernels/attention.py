@@ -26,9 +26,12 @@ def plan_attention(
     *_: object,
 ) -> None:
     out, m, l = outputs
-    site = Site(query, key, value, parse(program), captures, sizes, states)
     batch, heads, height = query.sizes[:3]
     decoding = known(height <= _DECODE_TOKENS)
+    if decoding:  # one kernel serves a cache as it grows
+        key, value = plan.growing(key, 2), plan.growing(value, 2)
+        sizes = tuple(map(plan.varying, sizes))
+    site = Site(query, key, value, parse(program), captures, sizes, states)
     packed = _heads_per_tile(site) if decoding else 1
     step = plan_pass(plan, site, "decode" if decoding else "forward", (key, value), packed)
     boxes = batch * (heads // packed) * ceil_div(height * packed, step.tiles.queries)
@@ -36,7 +39,8 @@ def plan_attention(
     relayed: tuple[Operand, ...] = ()
     if runs > 1:
         part = step.tiles.queries * (step.settings.value_width + 2)
-        relayed = (plan.buffer([boxes, runs, part]), plan.buffer([boxes], torch.int32, "counters"))
+        carry = plan.growing(plan.buffer([boxes, runs, part]), 1)
+        relayed = (carry, plan.buffer([boxes], torch.int32, "counters"))
     args = (
         query,
         key,

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_tiles.kernels import attention_tiles
+from torch_tiles.kernels.alignment import is_aligned
 from torch_tiles.kernels.attention_tiles import Pass, Problem, Tiles
-from torch_tiles.kernels.plan import Given, Launch, Operand, Plan, hint, known, power_of_two
+from torch_tiles.kernels.plan import Given, Launch, Operand, Plan, Varying, hint, known, power_of_two
 from torch_tiles.kernels.tile_map import plan_lists
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients, varies_along
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of, split_factor
 from torch_tiles.score.program import Program
-from torch_tiles.score.spans import key_span, query_span
+from torch_tiles.score.spans import Span, key_span, query_span
 from torch_tiles.score.triton_source import Generated, generate, is_scattered
 from torch_tiles.tile.attention import AttentionSettings
 
@@ -54,14 +56,54 @@ class AttentionPass(NamedTuple):
     ) -> Launch:
         return Launch(
             body, (*args, self.given), programs, result, self.settings, self.program, writes,
-            self.tiles.warps, self.tiles.stages,
+            self.tiles.warps, self.tiles.stages, needs_scratch=self.settings.tma,
         )  # fmt: skip
 
 
 def _suits_tma(x: Operand) -> bool:
     *outer, inner = x.strides
-    in_step = all(known(step * x.dtype.itemsize % 16 == 0) for step in outer)
+    in_step = all(is_aligned(step, x.dtype) for step in outer)
     return x.aligned and in_step and known(inner == 1) and known(outer[-1] != 0)
+
+
+class _Analysis(NamedTuple):
+    """What a pass makes of its score program, whatever the sizes."""
+
+    span: Span | None
+    generated: Generated
+    scaled: bool
+    factor: float
+    light: bool
+    gathers: bool
+    square_bytes: int
+
+
+@functools.lru_cache(1024)
+def _analyse(
+    program: Program, kind: Pass, dtype: torch.dtype, nvidia: bool, tables: tuple[Expr, ...]
+) -> _Analysis:
+    masking = masking_of(program.score)
+    span = (query_span if kind == "key gradient" else key_span)(program.score)
+    square = [e for e in E.walk(*program.roots) if e.op in E.LOADS and e.is_square]
+    gathered = [e for e in square if nvidia and is_scattered(e)]
+    # Folding loses accuracy in proportion to the score, which only 16-bit inputs can afford.
+    scaled = dtype in E.HALVES and not masking.inner.has_loads and masking.inner.reads == {"score"}
+    inner, factor = split_factor(masking.inner) if scaled else (masking.inner, 1.0)
+    parts: dict[str, tuple[Expr, ...]] = {"inner": (inner,), "masked": (program.score,)}
+    if program.weight:
+        parts["weight"] = (program.weight,)
+    if span:
+        parts["span"] = span.limits()
+    if kind not in ("forward", "decode"):
+        leaves = (E.score(), *tables)
+        parts["inner gradients"] = gradients(masking.inner, leaves)
+        parts["masked gradients"] = gradients(program.score, leaves)
+    return _Analysis(
+        span, generate(tuple(parts.items()), nvidia, dtype in E.HALVES), scaled, factor,
+        light=split_factor(masking.inner)[0].op == "score" and not program.weight,
+        gathers=bool(gathered),
+        square_bytes=sum(e.dtype.itemsize for e in square if e not in gathered),
+    )  # fmt: skip
 
 
 def plan_pass(
@@ -79,18 +121,17 @@ def plan_pass(
     key_size, value_size = int(key_size), int(value_size)
     key_width, value_width = (max(16, power_of_two(n)) for n in (key_size, value_size))
     dtype, by_keys = site.query.dtype, kind == "key gradient"
-    nvidia, span = plan.target.generation > 0, (query_span if by_keys else key_span)(program.score)
-    square = [e for e in E.walk(*program.roots) if e.op in E.LOADS and e.is_square]
-    gathered = [e for e in square if nvidia and is_scattered(e)]
+    analysis = _analyse(program, kind, dtype, plan.target.generation > 0, tables)
+    span, generated = analysis.span, analysis.generated
     problem = Problem(
         kind, key_width, value_width, dtype.itemsize,
         rows=hint(height) * packed,
         keys=length if isinstance(length, int) else max(hint(length), 4096),  # a cache grows
         matrices=hint(batch * heads) // packed,
-        light=split_factor(masking.inner)[0].op == "score" and not program.weight,
+        light=analysis.light,
         banded=bool(span and span.start and span.stop),
-        scattered=bool(gathered or tables),
-        square_bytes=sum(e.dtype.itemsize for e in square if e not in gathered),
+        scattered=analysis.gathers or bool(tables),
+        square_bytes=analysis.square_bytes,
     )  # fmt: skip
     tiles = plan.choose(kind, attention_tiles.candidates(plan.target, problem))
 
@@ -102,23 +143,10 @@ def plan_pass(
         else:
             lists = plan_lists(plan, site.states, height, length, tiles.queries, tiles.keys)
 
-    # Folding loses accuracy in proportion to the score, which only 16-bit inputs can afford.
-    scaled = dtype in E.HALVES and not masking.inner.has_loads and masking.inner.reads == {"score"}
-    inner, factor = split_factor(masking.inner) if scaled else (masking.inner, 1.0)
-    parts: dict[str, tuple[Expr, ...]] = {"inner": (inner,), "masked": (program.score,)}
-    if program.weight:
-        parts["weight"] = (program.weight,)
-    if span:
-        parts["span"] = span.limits()
-    if kind not in ("forward", "decode"):
-        leaves = (E.score(), *tables)
-        parts["inner gradients"] = gradients(masking.inner, leaves)
-        parts["masked gradients"] = gradients(program.score, leaves)
-    generated = generate(tuple(parts.items()), nvidia, dtype in E.HALVES)
-
     # NaN rows are NaN whatever is skipped, but their gradients reach every key.
     spreads_nan = program.nan_rows and "gradient" in kind
-    ragged = not known((height % tiles.queries if by_keys else length % tiles.keys) == 0)
+    whole = known((height % tiles.queries if by_keys else length % tiles.keys) == 0)
+    ragged = not whole or isinstance(length, Varying)
     settings = AttentionSettings(
         tiles.queries, tiles.keys, key_size, value_size, key_width, value_width,
         precision=plan.precision(dtype),
@@ -127,14 +155,14 @@ def plan_pass(
         ahead=plan.target.generation < 100,  # Triton's pipeliner for Blackwell fails on it
         partial=masking.hides or ragged,
         ragged=ragged,
-        scaled=scaled,
+        scaled=analysis.scaled,
         weighted=program.weight is not None,
         nan_rows=program.nan_rows,
         revisit=walk != "all" and (masking.dead_below > -math.inf or spreads_nan),
         packed=packed,
-        runs=tiles.runs,
+        split=tiles.runs > 1,
         tables=tuple(map(varies_along, tables)),
     )  # fmt: skip
     given = Given(site.captures, site.sizes, generated.numbers, (height, length))
     dead_below = max(masking.dead_below, -torch.finfo(torch.float32).max / 2)
-    return AttentionPass(tiles, settings, generated, given, lists, factor, dead_below)
+    return AttentionPass(tiles, settings, generated, given, lists, analysis.factor, dead_below)

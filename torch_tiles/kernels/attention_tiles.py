@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from torch_tiles.kernels.plan import power_of_two
@@ -47,19 +48,22 @@ _SEARCHED = {
 }
 
 
-def candidates(target: Target, problem: Problem) -> list[Tiles]:
+def candidates(target: Target, problem: Problem) -> Iterator[Tiles]:
     """The shipped choice, then what `max-autotune` also tries."""
     first = _preferred(target, problem)
+    yield _fitted(first, target, problem)
     if problem.kind == "decode":
         splits = (max(first.runs // 2, 1), first.runs, min(first.runs * 2, 64))
         others = [first._replace(keys=keys, runs=runs) for keys in (64, 128) for runs in splits]
     else:
         loads = (False, True) if target.generation == 90 and problem.itemsize == 2 else (False,)
         others = [Tiles(*shape, tma) for shape in _SEARCHED[problem.kind] for tma in loads]
-    return list(dict.fromkeys(_fitted(tiles, target, problem) for tiles in (first, *others)))
+    yield from (_fitted(tiles, target, problem) for tiles in others)
 
 
 def _fitted(tiles: Tiles, target: Target, problem: Problem) -> Tiles:
+    if tiles.tma and not target.allows_tma:
+        tiles = tiles._replace(tma=False)
     while _shared_bytes(tiles, problem, target) > target.shared_bytes and _smaller(tiles) != tiles:
         tiles = _smaller(tiles)
     return tiles
@@ -76,7 +80,7 @@ def _preferred(target: Target, p: Problem) -> Tiles:
         return Tiles(32, own, 4, 1) if p.kind == "key gradient" else Tiles(own, 32, 4, 1)
     if width > 128:
         return Tiles(128, 64, 8, 2) if p.kind == "forward" else Tiles(32, 32, 4, 2)
-    if target.generation == 90 or target.arch == "interpreter":
+    if target.generation == 90:
         return _hopper(target, p, width)
     stages = 2 if target.generation else 1
     if p.kind == "forward":

@@ -38,20 +38,19 @@ _arenas: dict[torch.device, _Arena] = {}
 _lock = threading.Lock()
 
 
-def counters(count: int, device: torch.device) -> Tensor:
-    """At least `count` zeros, which the launch must leave at zero."""
-    found = _reserved(count, device) if device.type == "cuda" and count <= PER_STREAM else None
+def counters(count: int, device: torch.device, stream: int | None) -> Tensor:
+    """At least `count` zeros, which a launch on the current `stream` must leave at zero."""
+    found = _reserved(count, device, stream) if stream is not None and count <= PER_STREAM else None
     return torch.zeros(count, dtype=torch.int32, device=device) if found is None else found
 
 
-def _reserved(count: int, device: torch.device) -> Tensor | None:
+def _reserved(count: int, device: torch.device, stream: int) -> Tensor | None:
     with _lock:
         arena = _arenas.get(device)
-        if torch.cuda.is_current_stream_capturing():
+        if torch._C._cuda_isCurrentStreamCapturing():
             return arena.take(count) if arena else None
         if arena is None:
             arena = _arenas[device] = _Arena(device)
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
         if stream not in arena.by_stream:
             arena.by_stream[stream] = arena.take(PER_STREAM)
         return arena.by_stream[stream]

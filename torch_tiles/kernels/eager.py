@@ -1,8 +1,7 @@
-"""Run a plan now. Plans and compiled kernels are kept by layout, so a repeat only launches."""
+"""Run a plan now, and again for other tensors of the same layouts."""
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import hashlib
 import linecache
@@ -10,13 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from torch_tiles.kernels import replay, shell
+from torch_tiles.kernels import scratch, shell
 from torch_tiles.kernels.counters import counters
-from torch_tiles.kernels.plan import Launch, Operand, Plan
-from torch_tiles.kernels.target import Target, tf32_allowed
+from torch_tiles.kernels.plan import Launch, Operand, Plan, Varying
+from torch_tiles.kernels.target import target_of, tf32_allowed
+from torch_tiles.plans import Layout, tensors_in
+
+# Twice as quick as `torch.empty_strided`. Inductor's own code calls them too.
+_guards: Any = torch._C._dynamo.guards
 
 
 @functools.cache
@@ -40,16 +42,19 @@ class Kernel:
         call, result = shell.call(launch, self._leaf), shell.spell(launch.result, self._leaf)
         names = [f"p{i}" for i in range(len(self.slots))]
         names += [f"n{i}" for i in range(len(self.numbers))]
+        varying = [f"n{i}" for i, n in enumerate(self.numbers) if type(n) is Varying]
         name = f"torch_tiles_{launch.body.fn.__name__}"
         self.function = _define(
-            f"{shell.definitions(launch)}\n@triton.jit\ndef {name}({', '.join(names)}):\n"
+            f"{shell.definitions(launch)}\n@triton.jit(do_not_specialize={varying})\n"
+            f"def {name}({', '.join(names)}):\n"
             f"    value, index, wanted = {call}\n"
             f"    views.write({result}, index, value, wanted)\n",
             name,
         )
+        self.numbers = [int(n) if type(n) is Varying else n for n in self.numbers]
 
     def _leaf(self, arg: Any) -> str:
-        if isinstance(arg, Operand):
+        if type(arg) is Operand:
             self.slots.append(arg.slot)
             return f"p{len(self.slots) - 1}"
         self.numbers.append(arg)
@@ -58,77 +63,72 @@ class Kernel:
     def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
         return [*[tensors[slot] for slot in self.slots], *self.numbers]
 
-    def __call__(self, tensors: Sequence[Tensor]) -> None:
-        args = self.arguments(tensors)
+    def __call__(self, tensors: Sequence[Tensor], stream: int | None) -> None:
+        if self.launch.needs_scratch:
+            scratch.provide_allocator()
         if self.compiled is not None:
-            self.compiled(*args)
+            addresses = [tensors[slot].data_ptr() for slot in self.slots]
+            self.compiled(*addresses, *self.numbers, stream=stream)
             return
         grid = (self.launch.programs, 1, 1)
-        kernel = self.function[grid](*args, **self.options)
+        kernel = self.function[grid](*self.arguments(tensors), **self.options)
         self.compiled = kernel and kernel[grid]  # the interpreter compiles nothing
 
 
-def describe(args: Any, tensors: list[Tensor]) -> Any:
+class Executable:
+    """A plan's kernels on one device, which is the CPU in the interpreter."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.kernels = [Kernel(launch) for launch in plan.launches]
+        self._device, self._gpu, self._totals = device, device.index, plan.totals
+        self._empty = getattr(_guards, f"_empty_strided_{device.type}")
+        self._buffers = [((x.sizes, x.strides, x.dtype), content) for x, content in plan.buffers]
+
+    def __call__(self, inputs: list[Tensor], layouts: Sequence[Layout]) -> list[Tensor]:
+        """Allocate and fill the outputs. With no `layouts`, they are the last of `inputs`."""
+        if self._gpu is None:
+            stream = None
+        elif self._gpu == torch._C._cuda_getDevice():
+            stream = torch._C._cuda_getCurrentRawStream(self._gpu)
+        else:
+            with torch.cuda.device(self._gpu):
+                return self(inputs, layouts)
+        outputs = [self._empty(*layout) for layout in layouts]
+        tensors = inputs + outputs
+        for layout, content in self._buffers:
+            if content == "counters":
+                tensors.append(counters(layout[0][0], self._device, stream))
+            else:
+                buffer = self._empty(*layout)
+                tensors.append(buffer.zero_() if content == "zeros" else buffer)
+        for kernel in self.kernels:
+            kernel(tensors, stream)
+        for parts, total in self._totals:
+            tensors[total.slot].copy_(tensors[parts.slot].sum_to_size(total.sizes))
+        return outputs
+
+
+def _describe(args: Any, tensors: list[Tensor]) -> Any:
     """`args` with each tensor moved to `tensors` and an operand in its place."""
     if isinstance(args, Tensor):
         tensors.append(args)
         aligned = args.data_ptr() % 16 == 0
         return Operand(len(tensors) - 1, tuple(args.shape), args.stride(), args.dtype, aligned)
     if isinstance(args, list | tuple):
-        return tuple([describe(arg, tensors) for arg in args])
+        return tuple([_describe(arg, tensors) for arg in args])
     return args
 
 
-@functools.lru_cache(4096)
-def prepare(
-    planner: Callable[..., None],
-    args: Any,
-    slots: int,
-    target: Target,
-    tf32: bool,
-    device: torch.device,
-) -> tuple[Plan, list[Kernel]]:
-    """`device` is in the key because a compiled kernel is loaded on one."""
-    plan = Plan(target, tf32, slots)
-    planner(plan, *args)
-    return plan, [Kernel(launch) for launch in plan.launches]
-
-
-def run(planner: Callable[..., None], target: Target, *args: Any) -> None:
+def first_run(planner: Callable[..., None], outputs: Any, args: Sequence[Any]) -> Executable:
     tensors: list[Tensor] = []
-    operands = describe(args, tensors)
+    operands, results = _describe((args, tensors_in(outputs)), tensors)
     device = tensors[0].device
-    plan, kernels = prepare(planner, operands, len(tensors), target, tf32_allowed(), device)
-    layouts = [(x.sizes, x.strides, x.dtype) for x in operands[0]]
-    replay.record(
-        functools.partial(_run_again, plan, kernels, layouts), tensors[len(layouts) :], args[0]
-    )
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        execute(plan, kernels, tensors)
-
-
-def _run_again(
-    plan: Plan, kernels: list[Kernel], layouts: list[Any], inputs: list[Tensor]
-) -> list[Tensor]:
-    outputs = [inputs[0].new_empty_strided(*layout, dtype=dtype) for *layout, dtype in layouts]
-    execute(plan, kernels, outputs + inputs)
-    return outputs
-
-
-def execute(plan: Plan, kernels: list[Kernel], tensors: list[Tensor]) -> None:
-    for operand, content in plan.buffers:
-        if content == "counters":
-            tensors.append(counters(operand.sizes[0], tensors[0].device))
-        else:
-            allocate = tensors[0].new_zeros if content == "zeros" else tensors[0].new_empty
-            tensors.append(allocate(operand.sizes, dtype=operand.dtype))
-    # In a context of our own, so that the user's allocator stays as it is.
-    contextvars.copy_context().run(launch, kernels, tensors)
-    for parts, total in plan.totals:
-        tensors[total.slot].copy_(tensors[parts.slot].sum_to_size(total.sizes))
-
-
-def launch(kernels: list[Kernel], tensors: list[Tensor]) -> None:
-    triton.set_allocator(lambda size, *_: tensors[0].new_empty(size, dtype=torch.int8))  # for TMA
-    for kernel in kernels:
-        kernel(tensors)
+    if strays := {x.device for x in tensors} - {device}:
+        raise ValueError(f"an input is on {strays.pop()}, but the first is on {device}")
+    target = target_of(device)
+    assert target is not None
+    plan = Plan(target, tf32_allowed(), len(tensors), is_eager=True)
+    planner(plan, results, *operands)
+    executable = Executable(plan, device)
+    executable(tensors, ())
+    return executable

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +17,10 @@ from torch_tiles.kernels.target import Target
 from torch_tiles.score.triton_source import Generated
 
 Tiles = TypeVar("Tiles")
+
+
+class Varying(int):
+    """A number that changes from call to call, which no eager kernel is compiled apart for."""
 
 
 class Operand(NamedTuple):
@@ -35,7 +39,9 @@ class Operand(NamedTuple):
 
     @property
     def needs_wide_offsets(self) -> bool:
-        return bool(sum((n - 1) * step for n, step in zip(self.sizes, self.strides)) >= 2**31 - 1)
+        """Guarded on as in Inductor's own kernels, and true if it depends on data."""
+        wide = sum([(n - 1) * step for n, step in zip(self.sizes, self.strides)]) >= 2**31 - 1
+        return wide if isinstance(wide, bool) else _symbolic().guard_or_true(wide)
 
 
 class Given(NamedTuple):
@@ -66,6 +72,8 @@ class Launch:
     writes: tuple[Operand, ...] = ()  # what else it stores that is read later
     warps: int = 4
     stages: int = 1
+    needs_scratch: bool = False  # for TMA descriptors
+    is_shared: bool = False  # a graph makes it once for all the ops that plan it alike
 
 
 @dataclasses.dataclass
@@ -75,16 +83,20 @@ class Plan:
     slots: int
     # Tile sizes by the launch's kind: those that a search settled on, and those worth searching.
     tuned: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    is_eager: bool = False
     offered: dict[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     buffers: list[Buffer] = dataclasses.field(default_factory=list)
     launches: list[Launch] = dataclasses.field(default_factory=list)
     # (parts, total): after the launches, sum the parts along the axes where the total has size 1.
     totals: list[tuple[Operand, Operand]] = dataclasses.field(default_factory=list)
 
-    def choose(self, kind: str, candidates: Sequence[Tiles]) -> Tiles:
+    def choose(self, kind: str, candidates: Iterable[Tiles]) -> Tiles:
         """The first, unless a search found a faster one."""
-        self.offered[kind], tuned = candidates, tuple(self.tuned.get(kind, ()))
-        return next((tiles for tiles in candidates if tiles == tuned), candidates[0])
+        if self.is_eager:
+            return next(iter(candidates))
+        offered = self.offered[kind] = list(dict.fromkeys(candidates))
+        tuned = tuple(self.tuned.get(kind, ()))
+        return next((tiles for tiles in offered if tiles == tuned), offered[0])
 
     def buffer(
         self,
@@ -97,6 +109,18 @@ class Plan:
         self.buffers.append(Buffer(operand, content))
         return operand
 
+    def varying(self, n: int) -> int:
+        return Varying(n) if self.is_eager else n
+
+    def growing(self, x: Operand, axis: int) -> Operand:
+        """`x` with a varying size along `axis`."""
+        return x._replace(sizes=(*x.sizes[:axis], self.varying(x.sizes[axis]), *x.sizes[axis + 1 :]))
+
+    def of_any_layout(self, x: Operand) -> Operand:
+        """For a small table, whose loads gain nothing from alignment."""
+        sizes, strides = (tuple(map(self.varying, part)) for part in (x.sizes, x.strides))
+        return x._replace(sizes=sizes, strides=strides)
+
     def launch(self, *args: Any, **kwargs: Any) -> None:
         self.launches.append(Launch(*args, **kwargs))
 
@@ -108,17 +132,24 @@ class Plan:
 
 
 def hint(n: int | torch.SymInt) -> int:
-    """The value that a size had when it was traced."""
+    """The value that a size had when it was traced, or a typical one if it depends on data."""
     return n if isinstance(n, int) else int(n.node.hint or 4096)
 
 
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether it holds for all sizes."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    return condition if isinstance(condition, bool) else _symbolic().statically_known_true(condition)
 
-    return statically_known_true(condition)
+
+def is_empty(*sizes: int) -> bool:
+    """False for a size that depends on data: a launch with no programs does nothing."""
+    return any([n == 0 if isinstance(n, int) else _symbolic().guard_or_false(n == 0) for n in sizes])
+
+
+def _symbolic() -> Any:
+    from torch.fx.experimental import symbolic_shapes  # slow to import, and of no use in eager
+
+    return symbolic_shapes
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -13,10 +13,13 @@ class Target(NamedTuple):
     arch: str  # "sm90", "gfx942", or "interpreter"
     shared_bytes: int
     processors: int
+    allows_tma: bool = True  # where the GPU has it
 
     @property
     def generation(self) -> int:
-        """The compute capability of an NVIDIA GPU, and 0 for all else."""
+        """An NVIDIA GPU's compute capability, or 0. The interpreter runs an H100's kernels."""
+        if self.arch == "interpreter":
+            return 90
         return int(self.arch[2:]) if self.arch.startswith("sm") else 0
 
 
@@ -45,4 +48,5 @@ def _probe(device: torch.device) -> Target | None:
 
 
 def tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """`torch.backends.cuda.matmul.fp32_precision`, without its lookup by name."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"

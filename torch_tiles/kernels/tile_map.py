@@ -21,7 +21,7 @@ def plan_tile_states(
     sizes: tuple[int, ...],
     shape: tuple[int, ...],
 ) -> None:
-    (states,) = outputs
+    states = plan.of_any_layout(outputs[0])
     state = state_of(parse(program).score)
     generated = generate((("state", (state,)),))
     rows = next(n for n in (1, 16, TILE) if n == TILE or known(shape[2] <= n))
@@ -30,7 +30,8 @@ def plan_tile_states(
     programs = (
         states.sizes[0] * states.sizes[1] * states.sizes[2] * ceil_div(states.sizes[3], batch)
     )
-    args = (states.sizes, Given(captures, sizes, generated.numbers, (shape[2], shape[3])))
+    lengths = shape[2], shape[3]
+    args = (states.sizes, Given(captures, tuple(map(plan.varying, sizes)), generated.numbers, lengths))
     plan.launch(classify_tiles, args, programs, states, MapSettings(rows, TILE, batch), generated)
 
 
@@ -41,8 +42,8 @@ def plan_lists(
     lead = (*states.sizes[:2], ceil_div(height, rows))
     counts = plan.buffer([*lead, 2], torch.int32)
     entries = plan.buffer([*lead, ceil_div(length, columns)], torch.int32)
+    entries = plan.of_any_layout(entries)
     settings, programs = MapSettings(rows, columns, 256), lead[0] * lead[1] * lead[2]
-    plan.launch(
-        list_tiles, (states, entries, length), programs, counts, settings, writes=(entries,)
-    )
+    args = plan.of_any_layout(states), entries, plan.varying(length)
+    plan.launch(list_tiles, args, programs, counts, settings, writes=(entries,), is_shared=True)
     return counts, entries

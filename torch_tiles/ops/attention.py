@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
-from torch_tiles.ops.library import define_composite
-from torch_tiles.ops.scored_attention import attend
+from torch_tiles.ops.functions import Call, Step, define_function
+from torch_tiles.ops.scored_attention import arrange_attention
 from torch_tiles.ops.softmax import SoftmaxState, check_state
 from torch_tiles.portable.softmax import finish, weigh
 from torch_tiles.score import expr as E
@@ -24,7 +23,6 @@ from torch_tiles.score.program import Program
 _NO_LIMIT = E.MAX_INDEX - 1
 
 
-@replayed
 def attention(
     query: Tensor,
     key: Tensor,
@@ -48,6 +46,28 @@ def attention(
     one more logit in each row's sum. A row with no visible key is zero. Returns the output, or
     with `return_state` the output and the rows' `SoftmaxState`.
     """
+    out, m, l = _attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, query_offset,
+        window, softcap, sinks, return_state,
+    )  # fmt: skip
+    return (out, SoftmaxState(m, l)) if return_state else out
+
+
+def _check(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: Any,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+    query_offset: int | Tensor,
+    window: Any,
+    softcap: Any,
+    sinks: Tensor | None,
+    return_state: bool,
+) -> tuple[Any, ...]:
     checks.tensors(2, query=query, key=key, value=value)
     checks.same_dtype(query=query, key=key, value=value)
     lead = _leading_shape(query, key, value, enable_gqa)
@@ -74,12 +94,11 @@ def attention(
             raise ValueError(
                 f"sinks must have shape [heads] = {lead[-1:] or [1]}, got {list(sinks.shape)}"
             )
-    out, m, l = _attention(
+    return (
         query, key, value, attn_mask, dropout_p, bool(is_causal), scale, bool(enable_gqa),
         query_offset if offsets is None else 0, offsets, _window_limits(window), softcap, sinks,
         bool(return_state), *varying,
     )  # fmt: skip
-    return (out, SoftmaxState(m, l)) if return_state else out
 
 
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[int]:
@@ -207,7 +226,7 @@ def _share_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     return key, value
 
 
-def _decompose(
+def _arrange(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -225,7 +244,7 @@ def _decompose(
     dropout_tensor: Tensor | None = None,
     scale_tensor: Tensor | None = None,
     softcap_tensor: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Call:
     lead = _leading_shape(query, key, value, enable_gqa)
     query = checks.as_4d(checks.autocast(query), lead, expand=True)
     key, value = (
@@ -258,19 +277,25 @@ def _decompose(
         len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
     )
     sizes = [offset, *window]
-    out, m, l = attend(query, key, value, program, captures, sizes, sinks, token_major)
-    return checks.with_lead(out, lead), checks.with_lead(m, lead), checks.with_lead(l, lead)
+    call = arrange_attention(query, key, value, program, captures, sizes, sinks, token_major)
+    draws = [] if seed is None else [Step(seed, variants.draw_seed, (query.device,))]
+    call = call._replace(steps=[*draws, *call.steps])
+    if len(lead) == 2:
+        return call
+    return call._replace(present=lambda found: tuple(checks.with_lead(x, lead) for x in found))
 
 
 # Each of the last three tensors, if given, stands in for its float. Stored calls pass
 # `exact_state`, but the state always is exact.
-_attention = define_composite(
+_attention = define_function(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout_p,"
     " bool is_causal, float? scale, bool enable_gqa, SymInt offset, Tensor? offsets,"
     " SymInt[] window, float? softcap, Tensor? sinks, bool exact_state,"
     " Tensor? dropout_tensor=None, Tensor? scale_tensor=None, Tensor? softcap_tensor=None)"
     " -> (Tensor, Tensor, Tensor)",
-    _decompose,
+    _check,
+    _arrange,
+    autocasts=3,
 )
 
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_tiles.cpu.plans import PlannedOp
-from torch_tiles.kernels import replay
-from torch_tiles.kernels.target import target_of
+from torch_tiles.kernels.target import target_of, tf32_allowed
+from torch_tiles.plans import OpPlan, PlannedOp, tensors_in
 from torch_tiles.revision import REVISION
 from torch_tiles.routes import Choice, Route, Work, choose_route, machine_of
 
@@ -32,6 +31,7 @@ class Implementation:
     # The two planners go by name, since they need Triton and LLVM.
     planner_name: str
     cpu_name: str
+    gradient: Gradient | None = None  # `define` sets it
 
     @property
     def planner(self) -> Callable[..., None]:
@@ -42,28 +42,37 @@ class Implementation:
 
     @functools.cached_property
     def on_cpu(self) -> PlannedOp:
-        return PlannedOp(self.allocate, f"torch_tiles.cpu.{self.cpu_name}")
+        def first_run(outputs: Any, args: Sequence[Any]) -> Any:
+            planner = _resolve(f"torch_tiles.cpu.{self.cpu_name}")
+            return _resolve("torch_tiles.cpu.plans:first_run")(planner, outputs, args)
+
+        return PlannedOp(self.allocate, first_run, lambda _: torch.get_num_threads())
+
+    @functools.cached_property
+    def on_triton(self) -> PlannedOp:
+        first_run = functools.partial(_resolve("torch_tiles.kernels.eager:first_run"), self.planner)
+        return PlannedOp(self.allocate, first_run, lambda x: (target_of(x.device), tf32_allowed()))
 
     def in_pytorch(self, *args: Any) -> Any:
         outputs = self.allocate(*args)
         with torch._C._DisableAutocast():
-            for output, found in zip(_listed(outputs), _listed(self.portable(*args))):
+            for output, found in zip(tensors_in(outputs), tensors_in(self.portable(*args))):
                 output.copy_(found)
         return outputs
 
-    def __call__(self, *args: Any) -> Any:
+    def _with_kernel(self, args: Sequence[Any]) -> PlannedOp | None:
         route = self.choice(*args).route
         if route is Route.TRITON:
-            outputs, run = self.allocate(*args), _resolve("torch_tiles.kernels.eager:run")
-            run(self.planner, target_of(args[0].device), _listed(outputs), *args)
-            return outputs
-        if route is Route.CPU:
-            return self.on_cpu(*args, notify=replay.record)
-        return self.in_pytorch(*args)
+            return self.on_triton
+        return self.on_cpu if route is Route.CPU else None
 
+    def plan_of(self, *args: Any) -> OpPlan | None:
+        """What an earlier call with such arguments left, if it ran a kernel."""
+        planned = self._with_kernel(args)
+        return planned and planned.plan_of(*args)
 
-def _listed(outputs: Any) -> Sequence[Tensor]:
-    return [outputs] if isinstance(outputs, Tensor) else outputs
+    def __call__(self, *args: Any) -> Any:
+        return (self._with_kernel(args) or self.in_pytorch)(*args)
 
 
 _resolve = functools.cache(pkgutil.resolve_name)
@@ -87,7 +96,7 @@ def define(
     """An op with a kernel. `vmap(op, size, dims, *args)` may return None to be looped."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     op = getattr(torch.ops.tiles, name).default
-    implementations[op] = implementation
+    implementations[op], implementation.gradient = implementation, gradient
     op.on_cpu = implementation.on_cpu  # for compiled code
     lists = [
         i for i, arg in enumerate(op._schema.arguments) if isinstance(arg.type, torch.ListType)

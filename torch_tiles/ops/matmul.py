@@ -7,16 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.kernels.plan import known
-from torch_tiles.kernels.replay import replayed
+from torch_tiles.kernels.plan import is_empty, known
 from torch_tiles.ops import checks
-from torch_tiles.ops.library import (
-    Gradient,
-    Implementation,
-    define,
-    define_composite,
-    fold_into_batch,
-)
+from torch_tiles.ops.functions import Call, define_function
+from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
 from torch_tiles.portable import matmul as portable
 from torch_tiles.routes import Route, Work, choose_route, machine_of
 
@@ -24,16 +18,13 @@ SPREADS = ("contiguous", "interleaved")
 MOST_SPLITS = 1024
 
 
-@replayed
 def plane_vec_matmul(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """`x[..., M, K] @ w[..., K, N] + bias`, accumulated in float32 and tuned for 1 to 16 rows."""
-    _check({"x": x, "w": w}, bias, out_dtype)
-    return _matmul(x, w, bias, None, False, out_dtype)
+    return _matmul(x, w, bias, None, "contiguous", out_dtype, "xw")
 
 
-@replayed
 def split_k_relay(
     a: Tensor,
     b: Tensor,
@@ -47,17 +38,23 @@ def split_k_relay(
 
     With `splits` given, the bits of a row don't depend on the other rows.
     """
-    _check({"a": a, "b": b}, bias, out_dtype)
+    return _matmul(a, b, bias, splits, spread, out_dtype, "ab")
+
+
+def _check(
+    a: Tensor, b: Tensor, bias: Any, splits: Any, spread: Any, out_dtype: Any, names: str
+) -> tuple[Any, ...]:
+    _check_operands({names[0]: a, names[1]: b}, bias, out_dtype)
     if splits is not None:
         splits = checks.position("splits", splits)
         if splits < 1:
             raise ValueError(f"splits must be at least 1, got {splits}")
     if spread not in SPREADS:
         raise ValueError(f"spread must be one of {SPREADS}, got {spread!r}")
-    return _matmul(a, b, bias, splits, spread == "interleaved", out_dtype)
+    return a, b, bias, splits, spread == "interleaved", out_dtype
 
 
-def _check(operands: dict[str, Tensor], bias: Tensor | None, out_dtype: Any) -> None:
+def _check_operands(operands: dict[str, Tensor], bias: Tensor | None, out_dtype: Any) -> None:
     checks.tensors(1, **operands)
     checks.same_dtype(**operands)
     checks.out_dtype(out_dtype)
@@ -77,9 +74,9 @@ def _result_shape(lead: list[int], x: Tensor, w: Tensor) -> list[int]:
     return [*lead, *x.shape[-2:-1], *w.shape[1:][-1:]]
 
 
-def _decompose(
+def _arrange(
     x: Tensor, w: Tensor, bias: Tensor | None, splits: int | None, interleaved: bool, dtype: Any
-) -> Tensor:
+) -> Call:
     x, w = checks.autocast(x), checks.autocast(w)
     lead = checks.common_shape("the operands", x.shape[:-2], w.shape[:-2])
     shape = _result_shape(lead, x, w)
@@ -93,14 +90,19 @@ def _decompose(
     if bias is not None:
         bias = checks.as_4d(bias, lead).expand(*x.shape[:3], w.shape[3])
     splits = splits and min(splits, MOST_SPLITS)
-    out = relayed_matmul(x, w, bias, splits, interleaved, dtype or x.dtype)
-    return torch.ops.aten._unsafe_view.default(out, shape)  # no view, as `torch.matmul` does it
+    return Call(
+        relayed_matmul,
+        (x, w, bias, splits, interleaved, dtype or x.dtype),
+        lambda out: torch.ops.aten._unsafe_view.default(out, shape),  # no view, like `matmul`'s
+    )
 
 
-_matmul = define_composite(
+_matmul = define_function(
     "matmul(Tensor x, Tensor w, Tensor? bias, int? splits, bool interleaved,"
     " ScalarType? out_dtype) -> Tensor",
-    _decompose,
+    _check,
+    _arrange,
+    autocasts=2,
 )
 
 
@@ -128,7 +130,7 @@ def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
 
 
 def work_of(x: Tensor, w: Tensor, *_: Any) -> Work:
-    return Work(x.dtype, 0 in x.shape or 0 in w.shape)
+    return Work(x.dtype, is_empty(*x.shape, *w.shape))
 
 
 # All tensors are 4-d, and expanded to one batch.

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu.processor import FEW_ROWS
-from torch_tiles.kernels.plan import hint, known
+from torch_tiles.kernels.alignment import guard_on_alignment
+from torch_tiles.kernels.plan import hint, is_empty, known
 from torch_tiles.kernels.target import target_of
+from torch_tiles.ops.functions import Call, Step
 from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
 from torch_tiles.portable import attention as portable
 from torch_tiles.routes import Route, Work, choose_route, machine_of
@@ -29,13 +31,12 @@ _SHORT = 4 * TILE  # up to here, a map costs a kernel more than it saves
 
 
 def work_of(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Work:
-    is_empty = 0 in query.shape or 0 in value.shape
     # Triton compiles the head size in. Elsewhere, asking for it would add a guard for nothing.
     sizes = (int(x.shape[3]) for x in (query, value) if target_of(query.device))
-    return Work(query.dtype, is_empty, max(sizes, default=0))
+    return Work(query.dtype, is_empty(*query.shape, *value.shape), max(sizes, default=0))
 
 
-def attend(
+def arrange_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -45,9 +46,13 @@ def attend(
     sinks: Tensor | None,
     token_major: bool,
     share_map: Callable[[Callable[[], Tensor]], Tensor] = lambda make: make(),
-) -> Result:
+) -> Call:
     """`scored_attention`, after a tile map if it needs one. `share_map` may reuse one."""
     learning = [t.requires_grad and torch.is_grad_enabled() for t in (key, value, query, *captures)]
+    if target_of(query.device):
+        for x in (query, key, value):
+            guard_on_alignment(x)
+    steps = []
 
     def make_map() -> Tensor:
         shape, detached = [*query.shape[:3], key.shape[2]], [t.detach() for t in captures]
@@ -55,13 +60,18 @@ def attend(
             # PyTorch guards on whether a size is 1, and short inputs would then compile apart.
             tiles = states_shape(program.score, tuple(shape))[2:]
             shape += [n if isinstance(n, int) else torch.sym_max(n, 2) for n in tiles]
-        return tile_states(query.detach(), program.text, detached, sizes, shape)
+        args = query.detach(), program.text, detached, sizes, shape
+        steps.append(Step(tile_states(*args), tile_states, args, [0, *range(3, 3 + len(captures))]))
+        return steps[0].result
 
     mapped = _needs_map(program.score, query, key, value, learns_keys=any(learning[:2]))
     states = share_map(make_map) if mapped else None
-    return scored_attention(
-        query, key, value, program.text, captures, sizes, states, sinks, token_major, any(learning)
-    )
+    args = query, key, value, program.text, captures, sizes, states, sinks, token_major
+    return Call(scored_attention, (*args, any(learning)), tuple, steps)
+
+
+def attend(*args: Any, **kwargs: Any) -> Result:
+    return arrange_attention(*args, **kwargs).run()
 
 
 def _needs_map(score: Expr, query: Tensor, key: Tensor, value: Tensor, learns_keys: bool) -> bool:
@@ -100,7 +110,7 @@ tile_states = define(
     " -> Tensor",
     Implementation(
         _allocate_states,
-        lambda *args: Work(torch.int8, is_empty=0 in args[-1]),
+        lambda *args: Work(torch.int8, is_empty(*args[-1])),
         _portable_states,
         "tile_map:plan_tile_states",
         "attention:tile_states",

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiles.kernels.replay import replayed
 from torch_tiles.ops import checks
-from torch_tiles.ops.library import define_composite
+from torch_tiles.ops.functions import Call, define_function
 from torch_tiles.ops.scored_softmax import divide_rows, scored_softmax, scored_softmax_step
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
@@ -33,7 +32,6 @@ class SoftmaxState(NamedTuple):
         return (self.m + self.l.masked_fill(empty, 1.0).log()).masked_fill(empty, -math.inf)
 
 
-@replayed
 def softmax(
     scores: Tensor,
     *,
@@ -43,12 +41,9 @@ def softmax(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The softmax of `scores * scale` along whole rows. A fully masked row is zero."""
-    _check(scores, mask, out_dtype)
-    scale, varying = checks.constant_or_tensor(checks.number("scale", scale), 1.0, scores)
-    return _softmax(scores, scale, mask, bool(causal), out_dtype, varying)
+    return _softmax(scores, scale, mask, causal, out_dtype)
 
 
-@replayed
 def softmax_tile(
     scores: Tensor,
     state: SoftmaxState | None = None,
@@ -65,24 +60,48 @@ def softmax_tile(
     Returns `exp(scores * scale - m_new)`, the new state, and `alpha = exp(m_old - m_new)`, which
     rescales the caller's accumulator.
     """
-    _check(scores, mask, out_dtype)
-    scale, varying = checks.constant_or_tensor(checks.number("scale", scale), 1.0, scores)
-    if state is not None:
-        check_state("state", state, scores)
-    m, l = (None, None) if state is None else state
-    place = _corner("origin", origin) + ([] if bounds is None else _corner("bounds", bounds))
     probs, m, l, alpha = _softmax_tile(
-        scores, m, l, scale, mask, bool(causal), place, out_dtype, varying
+        scores, scale, mask, state, causal, origin, bounds, out_dtype
     )
     return probs, SoftmaxState(m, l), alpha
 
 
-@replayed
 def softmax_finish(acc: Tensor, state: SoftmaxState) -> Tensor:
     """`acc / l`, in `acc`'s dtype. A fully masked row stays zero."""
     checks.tensors(1, acc=acc)
     check_state("state", state, acc, checks.FLOATS[2:])
     return _softmax_finish(acc, state[1])
+
+
+def _check_softmax(
+    scores: Tensor, scale: Any, mask: Tensor | None, causal: bool, out_dtype: Any
+) -> tuple[Any, ...]:
+    checks.tensors(1, scores=scores)
+    checks.position("the length of a row of scores", scores.shape[-1])
+    checks.out_dtype(out_dtype)
+    if mask is not None:
+        checks.tensor("mask", mask, (torch.bool, *checks.FLOATS), scores)
+        checks.broadcasts_to("mask", mask, scores.shape)
+    scale, varying = checks.constant_or_tensor(checks.number("scale", scale), 1.0, scores)
+    return scores, scale, mask, bool(causal), out_dtype, varying
+
+
+def _check_tile(
+    scores: Tensor,
+    scale: Any,
+    mask: Tensor | None,
+    state: Any,
+    causal: bool,
+    origin: Any,
+    bounds: Any,
+    out_dtype: Any,
+) -> tuple[Any, ...]:
+    _, scale, _, causal, _, varying = _check_softmax(scores, scale, mask, causal, out_dtype)
+    if state is not None:
+        check_state("state", state, scores)
+    m, l = (None, None) if state is None else state
+    place = _corner("origin", origin) + ([] if bounds is None else _corner("bounds", bounds))
+    return scores, m, l, scale, mask, causal, place, out_dtype, varying
 
 
 def _corner(name: str, pair: Any) -> list[int]:
@@ -91,15 +110,6 @@ def _corner(name: str, pair: Any) -> list[int]:
     if corner[0] < 0 or corner[1] < 0:
         raise ValueError(f"{name} must not be negative, got {pair}")
     return corner
-
-
-def _check(scores: Tensor, mask: Tensor | None, out_dtype: torch.dtype | None) -> None:
-    checks.tensors(1, scores=scores)
-    checks.position("the length of a row of scores", scores.shape[-1])
-    checks.out_dtype(out_dtype)
-    if mask is not None:
-        checks.tensor("mask", mask, (torch.bool, *checks.FLOATS), scores)
-        checks.broadcasts_to("mask", mask, scores.shape)
 
 
 def check_state(name: str, state: Any, rows: Tensor, dtypes: Sequence[torch.dtype] = ()) -> None:
@@ -145,22 +155,23 @@ def _scored(
     return checks.as_4d(scores, lead), program, captures, list(place)
 
 
-def _decompose_softmax(
+def _arrange_softmax(
     scores: Tensor,
     scale: float,
     mask: Tensor | None,
     causal: bool,
     dtype: Any,
     scale_tensor: Tensor | None = None,
-) -> Tensor:
+) -> Call:
     # As for `torch.softmax`, autocast on a GPU means float32.
     widened = scores.is_cuda and torch.is_autocast_enabled("cuda")
     dtype = dtype or (E.wide(scores.dtype) if widened else scores.dtype)
     args = _scored(scores, scale if scale_tensor is None else scale_tensor, mask, causal, (0, 0))
-    return checks.reshaped(scored_softmax(*args, dtype), scores.shape)
+    shape = scores.shape
+    return Call(scored_softmax, (*args, dtype), lambda probs: checks.reshaped(probs, shape))
 
 
-def _decompose_tile(
+def _arrange_tile(
     scores: Tensor,
     m: Any,
     l: Any,
@@ -170,32 +181,36 @@ def _decompose_tile(
     place: Any,
     dtype: Any,
     scale_tensor: Tensor | None = None,
-) -> Any:
+) -> Call:
     args = _scored(scores, scale if scale_tensor is None else scale_tensor, mask, causal, place)
     state = (None if t is None else t.reshape(args[0].shape[:3]) for t in (m, l))
-    probs, *rows = scored_softmax_step(*args, *state, dtype or scores.dtype)
-    return checks.reshaped(probs, scores.shape), *(
-        checks.reshaped(t, scores.shape[:-1]) for t in rows
+    shapes = scores.shape, *[scores.shape[:-1]] * 3
+    return Call(
+        scored_softmax_step,
+        (*args, *state, dtype or scores.dtype),
+        lambda outputs: tuple(map(checks.reshaped, outputs, shapes)),
     )
 
 
-def _decompose_finish(acc: Tensor, l: Tensor) -> Tensor:
-    rows = math.prod(acc.shape[:-1])
-    out = divide_rows(acc.reshape(rows, acc.shape[-1]), l.reshape(rows))
-    return checks.reshaped(out, acc.shape)
+def _arrange_finish(acc: Tensor, l: Tensor) -> Call:
+    shape, rows = acc.shape, math.prod(acc.shape[:-1])
+    args = acc.reshape(rows, shape[-1]), l.reshape(rows)
+    return Call(divide_rows, args, lambda out: checks.reshaped(out, shape))
 
 
-_softmax_finish = define_composite(
-    "softmax_finish(Tensor acc, Tensor l) -> Tensor", _decompose_finish
+_softmax_finish = define_function(
+    "softmax_finish(Tensor acc, Tensor l) -> Tensor", lambda acc, l: (acc, l), _arrange_finish
 )
-_softmax = define_composite(
+_softmax = define_function(
     "softmax(Tensor scores, float scale, Tensor? mask, bool causal, ScalarType? out_dtype,"
     " Tensor? scale_tensor=None) -> Tensor",
-    _decompose_softmax,
+    _check_softmax,
+    _arrange_softmax,
 )
-_softmax_tile = define_composite(
+_softmax_tile = define_function(
     "softmax_tile(Tensor scores, Tensor? m, Tensor? l, float scale, Tensor? mask, bool causal,"
     " SymInt[] place, ScalarType? out_dtype, Tensor? scale_tensor=None)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _decompose_tile,
+    _check_tile,
+    _arrange_tile,
 )

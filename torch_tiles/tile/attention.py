@@ -33,7 +33,7 @@ class AttentionSettings:
     nan_rows: bool
     revisit: bool  # there may be dead rows
     packed: int = 1  # heads that share a tile
-    runs: int = 1  # programs that share a band's keys
+    split: bool = False  # several programs share a band's keys
     tables: tuple[str, ...] = ()  # what each learned table varies along
     one_tile: bool = False  # holds all the keys
     slots: int = 0  # programs for each matrix, if not one for each band
@@ -122,6 +122,7 @@ def _fold_runs(
 ) -> tl.tuple:
     """The relay with a rescaled carry: the last run to arrive merges all, in their order."""
     acc, m, l = state
+    runs = carry.sizes[1]
     rows = tl.arange(0, S.queries)
     accs = rows[:, None] * S.value_width + tl.arange(0, S.value_width)[None, :]
     maxima, sums = S.queries * S.value_width + rows, S.queries * (S.value_width + 1) + rows
@@ -130,14 +131,14 @@ def _fold_runs(
     tl.store(own + accs, acc, real[:, None])
     tl.store(own + maxima, m, real)
     tl.store(own + sums, l, real)
-    last = relay.draw_ticket(tickets + box, S.runs) == S.runs - 1
+    last = relay.draw_ticket(tickets + box, runs) == runs - 1
     if last:
         acc, m, l = (
             tl.zeros_like(acc),
             tl.full(m.shape, float("-inf"), tl.float32),
             tl.zeros_like(l),
         )
-        for other in tl.range(0, S.runs, loop_unroll_factor=min(S.runs, 4)):
+        for other in tl.range(0, runs, loop_unroll_factor=4):
             part = parts + other * carry.strides[1]
             part_m, part_l = (
                 relay.read_carry(part + maxima, real),
@@ -166,7 +167,8 @@ def attention(
     """Returns the output and writes `row_state`, (m, l). Tuples that don't apply are empty."""
     heads, height = query.sizes[1] // S.packed, query.sizes[2] * S.packed
     bands = (height + S.queries - 1) // S.queries
-    box, run = tl.program_id(0) // S.runs, tl.program_id(0) % S.runs
+    runs = relayed[0].sizes[1] if S.split else 1
+    box, run = tl.program_id(0) // runs, tl.program_id(0) % runs
     matrix, band = place(box, query.sizes[0] * heads, bands)
     band = bands - 1 - band  # under a causal mask the last rows are the longest
     b, head = matrix // heads, matrix % heads
@@ -180,11 +182,8 @@ def attention(
     full, partial, entries = mask.plan_walks(
         At(b, h, q, 0), real, band, key.sizes[2], lists, given, program, S.keys, S.walk
     )
-    if S.runs > 1:
-        full, partial = (
-            mask.share_of(full, run, S.runs),
-            mask.share_of(partial, S.runs - 1 - run, S.runs),
-        )
+    if S.split:
+        full, partial = mask.share_of(full, run, runs), mask.share_of(partial, runs - 1 - run, runs)
 
     context = (queries, matrices, rows, entries, factor, given)
     nothing = tl.full([S.queries], float("-inf"), tl.float32)
@@ -193,7 +192,7 @@ def attention(
         state = _attend(state, context, full, None, program, S, FULL)
     if S.partial:
         state = _attend(state, context, partial, None, program, S, PARTIAL)
-    if S.runs > 1:
+    if S.split:
         state, real = _fold_runs(state, real, relayed[0], relayed[1].data, box, run, S)
     if S.revisit:
         dead = real & (state[1] <= dead_below)

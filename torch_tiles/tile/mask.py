@@ -82,9 +82,9 @@ def plan_walks(
 
 
 @triton.jit
-def share_of(walk: Walk, run: tl.tensor, RUNS: tl.constexpr) -> Walk:
+def share_of(walk: Walk, run: tl.tensor, runs: tl.tensor) -> Walk:
     steps = walk.stop - walk.start
-    start, stop = walk.start + steps * run // RUNS, walk.start + steps * (run + 1) // RUNS
+    start, stop = walk.start + steps * run // runs, walk.start + steps * (run + 1) // runs
     return Walk(start, stop, walk.gap, walk.skip)
 
 
