@@ -1,10 +1,11 @@
-# Each target sets up its environment first. TORCH picks a version, as in TORCH='torch==2.11.*'.
+# Each target but `gpu` sets up its environment first.
+# TORCH picks a version, as in TORCH='torch==2.11.*'.
 VENV ?= .venv
 TORCH ?= torch
 PYTHON = $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test smoke lint gpu
+.PHONY: demo test smoke mock lint gpu
 
 demo: $(VENV)/.ready
 	$(PYTHON) docs/examples/demo.py
@@ -17,13 +18,18 @@ test: $(VENV)/.ready
 smoke:
 	$(MAKE) test ONLY='-m smoke'
 
+# The CUDA path's host code, on mock GPUs. ONLY=tests/patterns runs the whole pattern suite there.
+mock: $(VENV)/.ready
+	$(PYTHON) -m tests.mock_gpu $(PYTEST) $(or $(ONLY),tests/mock_gpu)
+
 lint: $(VENV)/.ready
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 
-gpu: $(VENV)/.ready
-	PYTHON=$(PYTHON) benchmarks/gpu.sh
+# It installs nothing, since a GPU's machine may be offline. STEPS picks among its steps.
+gpu:
+	PYTHON=$(or $(wildcard $(PYTHON)),python3) benchmarks/gpu.sh build/gpu $(STEPS)
 
 $(VENV)/.ready: pyproject.toml
 	python3 -m venv $(VENV)

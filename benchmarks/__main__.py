@@ -17,10 +17,18 @@ import torch
 from tqdm import tqdm
 
 from benchmarks import attention_cases, compile_cases, measure, model_cases, op_cases, tables
-from benchmarks.case import DTYPE, GPU
+from benchmarks.case import DTYPE, GPU, Case
 
 # Without these, fresh large allocations fault in page by page, which slows only our peers.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 35)}
+
+
+def is_headline(case: Case) -> bool:
+    """At most 16, which compile in one round: each kind of attention at one size."""
+    if case.group in ("hand-written", "SDPA with a mask"):
+        return "x6000x" in case.name
+    trains = case.group == "training" and case.name.startswith(("softcap 1x24", "window 1x24"))
+    return trains or case.group in ("plain", "decoding")
 
 
 def describe_machine() -> dict[str, Any]:
@@ -54,6 +62,9 @@ def main() -> int:
         "--quick", action="store_true", help="leave out max-autotune and the slowest cases"
     )
     parser.add_argument(
+        "--part", choices=("headline", "rest"), help="only the GPU cases that matter most, or not"
+    )
+    parser.add_argument(
         "--jobs",
         type=int,
         default=min(os.cpu_count() or 1, 16) if GPU else 1,
@@ -66,15 +77,17 @@ def main() -> int:
         for module in (op_cases, attention_cases, model_cases, compile_cases)
         for case in module.cases()
         if (case.quick or not options.quick)
+        and options.part in (None, "headline" if is_headline(case) else "rest")
         and any(part in f"{case.group}: {case.name}" for part in options.only or [""])
     ]
     if not chosen:
         parser.error(f"no case matches {options.only}")
     os.environ.update(_ALLOCATOR, TORCHINDUCTOR_COMPILE_THREADS="1")
     run: dict[str, Any] = {**describe_machine(), "cases": []}
+    order = [(case.group, case.name) for case in chosen]
     torch.cuda.empty_cache()
     with (
-        multiprocessing.get_context("spawn").Pool(options.jobs) as pool,
+        multiprocessing.get_context("spawn").Pool(min(options.jobs, len(chosen))) as pool,
         tempfile.NamedTemporaryFile() as lock,
         tqdm(total=len(chosen), disable=None) as progress,
     ):
@@ -82,8 +95,10 @@ def main() -> int:
             jobs = [
                 (case, options.quick, lock.name) for case in chosen[start : start + options.jobs]
             ]
-            for result in pool.imap(measure.run_case, jobs):
+            # Each is saved as it ends, in case the run is cut short.
+            for result in pool.imap_unordered(measure.run_case, jobs):
                 run["cases"].append(result)
+                run["cases"].sort(key=lambda done: order.index((done["group"], done["name"])))
                 progress.update()
                 if options.output:
                     options.output.write_text(json.dumps(run, indent=1) + "\n")

@@ -1,10 +1,12 @@
 """One process tests one route, since Triton's interpreter can't share a process with its compiler.
 
 With TRITON_INTERPRET=1 that is the Triton route on CPU tensors. Otherwise it is the GPU if there
-is one, and the CPU route if not.
+is one, and the CPU route if not. Under `python -m tests.mock_gpu`, that GPU computes nothing.
 """
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,11 +18,22 @@ if INTERPRETING:
 
     use_interpreter()
 
+MOCKED = "MOCK_GPUS" in os.environ and DEVICE == "cuda"
+if MOCKED:
+    from tests.mock_gpu import control
+
+    control.Compiler.shorten()
+    control.compare_only_layouts()
+
+# Last on the path, so each serves only on a machine that lacks the real package.
+sys.path.append(str(Path(__file__).parent / "stand_ins"))
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 NEEDS = {"gpu": DEVICE == "cuda", "triton": TRITON, "once": not INTERPRETING}
+collect_ignore = [] if MOCKED else ["mock_gpu"]
 
 
 def pytest_collection_modifyitems(config, items):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from inductor_ext.testing import tensor_cores
 from torch_tiles.kernels import target
 
 
@@ -42,6 +44,7 @@ def _repair_triton() -> None:
     _repair_scalars(interpreter)
     _enlarge_reduction_blocks()
     _provide_libdevice(interpreter)
+    _provide_nvidias_instructions(interpreter)
 
 
 def _repair_launches(interpreter: Any) -> None:
@@ -77,6 +80,30 @@ def _repair_launches(interpreter: Any) -> None:
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter._patch_lang = patch_language_once
     interpreter.GridExecutor.__call__ = quiet_launch
+
+
+def _provide_nvidias_instructions(interpreter: Any) -> None:
+    """Float32 products in bfloat16 parts, and the two that our kernels write in PTX."""
+    import triton.language as tl
+
+    def inline_ptx(self: Any, text: str, constraints: str, values: Any, *_: Any) -> Any:
+        if text.startswith("tanh.approx"):  # good to 11 bits
+            bits = np.tanh(values[0].data).view(np.uint32) + np.uint32(1 << 12)
+            coarse = (bits & np.uint32(0xFFFFE000)).view(np.float32)
+            data, dtype = np.where(np.isnan(values[0].data), np.float32("nan"), coarse), tl.float32
+        elif "ld.global" in text:
+            dtype = tl.int32 if constraints.startswith("=r") else tl.int16
+            addresses, wanted = values[0].data.astype(np.uint64), values[1].data != 0
+            zeros = np.zeros(addresses.shape, dtype.name)
+            data = interpreter._interpreter.load(addresses, wanted, zeros, zeros.dtype)
+        else:
+            raise NotImplementedError(f"the interpreter has no stand-in for {text!r}")
+        return types.SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(data, dtype))
+
+    interpreter.InterpreterBuilder.create_inline_asm = inline_ptx
+    options = interpreter.interpreter_builder.options
+    allowed = (*options.allowed_dot_input_precisions, "bf16x6")
+    object.__setattr__(options, "allowed_dot_input_precisions", allowed)  # it is frozen
 
 
 def _enlarge_reduction_blocks() -> None:
@@ -141,10 +168,8 @@ def _repair_bfloat16(interpreter: Any) -> None:
 
         return call
 
-    def dot(self: Any, a: Any, b: Any, acc: Any, *_: Any) -> Any:
-        """Rounded once. NumPy's float32 product depends on the processor and on a row's place."""
-        product = a.data.astype(np.float64) @ b.data.astype(np.float64)
-        return handle((product + acc.data).astype(acc.data.dtype), acc.dtype.scalar)
+    def dot(self: Any, a: Any, b: Any, acc: Any, precision: Any, *_: Any) -> Any:
+        return handle(tensor_cores.dot(a.data, b.data, acc.data, precision.name), acc.dtype.scalar)
 
     cast = builder.cast_impl
     builder.cast_impl = lambda self, x, to: (
@@ -184,7 +209,7 @@ def _provide_libdevice(interpreter: Any) -> None:
     import triton.language as tl
     from triton.language.extra import libdevice
 
-    types = {torch.bool: tl.int1, torch.int32: tl.int32, torch.int64: tl.int64}
+    kinds = {torch.bool: tl.int1, torch.int32: tl.int32, torch.int64: tl.int64}
 
     def emulate(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
@@ -193,7 +218,7 @@ def _provide_libdevice(interpreter: Any) -> None:
                 for x in args
             ]
             found = function(*(torch.tensor(x.handle.data) for x in tensors))
-            dtype = types.get(found.dtype) or (
+            dtype = kinds.get(found.dtype) or (
                 tl.float64 if found.dtype == torch.float64 else tl.float32
             )
             kind = (

@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 # The devices of the default `--cards`.
 H100, SECOND_H100, B200, T4 = (torch.device("cuda", index) for index in range(4))
@@ -76,6 +77,19 @@ def peak_bytes(function, *args):
 
 def empty(*shape, dtype=torch.bfloat16, grad=False, device="cuda"):
     return torch.empty(shape, dtype=dtype, device=device, requires_grad=grad)
+
+
+def compare_only_layouts():
+    """So that tests of values can run here, for their host code and their goldens."""
+
+    def layouts(tree):
+        tensors = (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor))
+        return [(x.shape, x.dtype, x.device) for x in tensors]
+
+    def assert_close(found, wanted, **_):
+        assert layouts(found) == layouts(wanted)
+
+    torch.testing.assert_close = assert_close
 
 
 class Compiler:

@@ -15,7 +15,7 @@ LENGTH, TILE = 600, 64
 
 def masks():
     q, k = arange(LENGTH)[:, None], arange(LENGTH)
-    document = torch.bucketize(k, torch.tensor([130, 200, 470]))
+    document = torch.bucketize(k, torch.tensor([130, 200, 470], device=k.device))
     packed, sinks = document[:, None] == document, (k <= q) & ((k < 4) | (q - k < 100))
     return {
         "causal": (dict(is_causal=True), k <= q),

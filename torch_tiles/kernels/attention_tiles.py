@@ -64,6 +64,10 @@ def candidates(target: Target, problem: Problem) -> Iterator[Tiles]:
 def _fitted(tiles: Tiles, target: Target, problem: Problem) -> Tiles:
     if tiles.tma and not target.allows_tma:
         tiles = tiles._replace(tma=False)
+    if target.has_tensor_memory and problem.itemsize == 4:
+        # Its 512 columns can't hold each operand in three parts. Under 64 rows, none is used.
+        own = "keys" if problem.kind == "key gradient" else "queries"
+        tiles = tiles._replace(**{own: min(getattr(tiles, own), 32)}, warps=4)
     while _shared_bytes(tiles, problem, target) > target.shared_bytes and _smaller(tiles) != tiles:
         tiles = _smaller(tiles)
     return tiles

@@ -22,6 +22,11 @@ class Target(NamedTuple):
             return 90
         return int(self.arch[2:]) if self.arch.startswith("sm") else 0
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Blackwell's data-centre chips keep a product's operands and sums there."""
+        return 100 <= self.generation < 120
+
 
 INTERPRETER = Target("interpreter", 227 << 10, 8)
 

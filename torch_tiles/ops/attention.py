@@ -279,10 +279,12 @@ def _arrange(
     sizes = [offset, *window]
     call = arrange_attention(query, key, value, program, captures, sizes, sinks, token_major)
     draws = [] if seed is None else [Step(seed, variants.draw_seed, (query.device,))]
-    call = call._replace(steps=[*draws, *call.steps])
-    if len(lead) == 2:
-        return call
-    return call._replace(present=lambda found: tuple(checks.with_lead(x, lead) for x in found))
+
+    def present(results: Any) -> tuple[Tensor, Tensor, Tensor]:
+        out, m, l = results
+        return checks.with_lead(out, lead), checks.with_lead(m, lead), checks.with_lead(l, lead)
+
+    return call._replace(present=present, steps=[*draws, *call.steps])
 
 
 # Each of the last three tensors, if given, stands in for its float. Stored calls pass
