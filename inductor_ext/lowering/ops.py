@@ -21,7 +21,7 @@ from torch_tiles.ops.library import implementations
 from torch_tiles.routes import Route
 
 _SHARED_COUNTERS = 4096
-# What a graph makes once a call, for each stream: counters, which launches leave at zero, and lists.
+# What a graph makes once for each call and stream: lists, and counters, which stay at zero.
 _shared: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _ops = torch.ops.tiles
 # Their tiles are as long as a row, so a kernel serves one length; the eager op picks it.

@@ -33,9 +33,9 @@ def _accumulate(a: np.ndarray, b: np.ndarray, acc: np.ndarray) -> np.ndarray:
 def _in_six_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Triton's order: the five small products, with an infinity's NaNs dropped, then the large."""
     (a_high, a_middle, a_low), (b_high, b_middle, b_low) = _split(a), _split(b)
-    small = (
-        a_middle @ (b_high + b_middle) + a_high @ (b_middle + b_low) + a_low @ b_high
-    ).astype(np.float32)
+    small = (a_middle @ (b_high + b_middle) + a_high @ (b_middle + b_low) + a_low @ b_high).astype(
+        np.float32
+    )
     return _accumulate(a_high, b_high, np.where(np.isnan(small), np.float32(0), small))
 
 

@@ -32,8 +32,13 @@ def build(folder):
     torch, triton = package_folder("torch"), package_folder("triton") / "backends" / "nvidia"
     headers = ["-I", torch.parent / "nvidia" / "cu13" / "include", "-idirafter", triton / "include"]
     driver, stubs, library = (folder / name for name in ("driver.o", "stubs.c", "libcuda.so.1"))
-    subprocess.check_call(["cc", "-O1", "-w", "-fPIC", "-c", HERE / "driver.c", "-o", driver, *headers])
-    callers = [torch / "lib" / f"lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")]
+    subprocess.check_call(
+        ["cc", "-O1", "-w", "-fPIC", "-c", HERE / "driver.c", "-o", driver, *headers]
+    )
+    callers = [
+        torch / "lib" / f"lib{name}.so"
+        for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")
+    ]
     called = functions_in("nm", "-D", "--undefined-only", *callers) | LOOKED_UP
     called |= functions_in("cat", triton / "driver.c", triton / "driver.py")
     missing = called - functions_in("nm", "--defined-only", driver)

@@ -102,6 +102,9 @@ static int attribute(int which, int device) {
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return (card->shared_kib + 1) << 10;
     case cudaDevAttrMaxRegistersPerBlock:
     case cudaDevAttrMaxRegistersPerMultiprocessor: return 1 << 16;
+    case cudaDevAttrMaxGridDimX: return 0x7fffffff;
+    case cudaDevAttrMaxGridDimY:
+    case cudaDevAttrMaxGridDimZ: return 65535;
     case cudaDevAttrMaxThreadsPerBlock: return 1024;
     case cudaDevAttrMaxThreadsPerMultiProcessor: return 2048;
     case cudaDevAttrMaxBlocksPerMultiprocessor:

@@ -155,7 +155,9 @@ def test_layers_share_a_tile_map_and_its_lists(rows, grad):
 
 def test_two_devices_in_one_graph():
     def f(x, y):
-        return torch_tiles.split_k_relay(x, x.T, splits=2), torch_tiles.split_k_relay(y, y.T, splits=2)
+        return torch_tiles.split_k_relay(x, x.T, splits=2), torch_tiles.split_k_relay(
+            y, y.T, splits=2
+        )
 
     function, args = compiled(f), (empty(64, 4096), empty(64, 4096, device=SECOND_H100))
     function(*args)

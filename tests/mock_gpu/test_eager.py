@@ -119,7 +119,9 @@ def test_descriptors_get_their_memory_in_any_thread(whole_compiler, new_kernels)
     tiles.attention(x, x, x)
     assert new_kernels[0].metadata.global_scratch_size
     with ThreadPoolExecutor(2) as pool:
-        assert kinds(lambda: [f.result() for f in [pool.submit(call) for _ in "ab"]]) == ["ours"] * 2
+        assert (
+            kinds(lambda: [f.result() for f in [pool.submit(call) for _ in "ab"]]) == ["ours"] * 2
+        )
 
 
 @torch.enable_grad()

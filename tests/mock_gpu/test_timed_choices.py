@@ -50,7 +50,9 @@ def test_the_faster_kernel_is_kept_and_remembered(grad):
 @pytest.mark.parametrize("name", FUTURES | NEAR_MISSES)
 def test_sdpa_is_offered_each_causal_mask_and_no_other(name):
     with control.slow_kernels():
-        assert attention_kernel((FUTURES | NEAR_MISSES)[name]) == (SDPA if name in FUTURES else OURS)
+        assert attention_kernel((FUTURES | NEAR_MISSES)[name]) == (
+            SDPA if name in FUTURES else OURS
+        )
 
 
 def test_ours_is_not_kept_if_its_result_differs():
@@ -76,7 +78,9 @@ def test_a_damaged_record_is_timed_again(record, tmp_path):
 
 
 def linear_site(width):
-    return inductor_ext.explain(lambda x, w: F.linear(x, w))(empty(1, 512), empty(width, 512)).sites[0]
+    return inductor_ext.explain(lambda x, w: F.linear(x, w))(
+        empty(1, 512), empty(width, 512)
+    ).sites[0]
 
 
 def test_products_are_timed_both_ways_and_leave_no_memory_behind():
@@ -88,7 +92,9 @@ def test_products_are_timed_both_ways_and_leave_no_memory_behind():
 
 
 def decoding(q, k, v, position):
-    return F.scaled_dot_product_attention(q, k, v, (torch.arange(32768, device="cuda") <= position)[None])
+    return F.scaled_dot_product_attention(
+        q, k, v, (torch.arange(32768, device="cuda") <= position)[None]
+    )
 
 
 def tuned_programs(position, dynamic=None):

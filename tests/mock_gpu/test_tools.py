@@ -47,7 +47,9 @@ def test_gpu_sh_needs_only_the_tracked_files(tmp_path):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", source)
     script(tmp_path / "compute-sanitizer", FAKE_SANITIZER)
-    environment = {k: x for k, x in os.environ.items() if not k.startswith(("PYTHONPATH", "PYTEST"))}
+    environment = {
+        k: x for k, x in os.environ.items() if not k.startswith(("PYTHONPATH", "PYTEST"))
+    }
     environment |= dict(
         PYTHON=str(bare_python(tmp_path)), PATH=f"{tmp_path}:{os.environ['PATH']}", LIMIT="3000",
         TESTS="test_a_fill_survives and 1e+30 or test_triangles", CASES="decoding: batch 1,",

@@ -29,9 +29,11 @@ def nth(candidates, n):
 
 def assert_fit(arch, kernels, count):
     assert len(kernels) == count
-    assert all(kernel.shared_bytes <= targets.TARGETS[arch].shared_bytes for kernel in kernels), [
-        k[:2] for k in kernels
-    ]
+    for kernel in kernels:
+        assert kernel.shared_bytes <= targets.TARGETS[arch].shared_bytes, kernel.name
+        assert kernel.tensor_memory_columns <= 512, kernel.name
+        assert kernel.threads <= 1024, kernel.name
+        assert arch == "gfx942" or kernel.threads * kernel.registers <= 1 << 16, kernel.name
 
 
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
@@ -63,6 +65,15 @@ def test_attention_within_one_tile(arch, dtype):
         torch.autograd.grad(out, x, out)
 
     assert_fit(arch, targets.compile_kernels(arch, step), 3)
+
+
+@pytest.mark.parametrize("arch", ["sm90", pytest.param("sm100", marks=pytest.mark.smoke), "sm120"])
+def test_the_largest_decoding_tile(arch):
+    query, cache = empty(1, 32, 16, 256), empty(1, 8, 8192, 256)
+    kernels = targets.compile_kernels(
+        arch, lambda: tiles.attention(query, cache, cache, enable_gqa=True)
+    )
+    assert_fit(arch, kernels, 1)
 
 
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
@@ -147,7 +158,7 @@ def test_hopper_templates_use_wgmma_and_do_not_spill(size):
     assert ("cp.async.bulk.tensor" in kernel.assembly) == (size == 128)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm120"])
 def test_templates(arch):
     def f(q, k, v, table, padding, weight):
         steps = torch.arange(2048, device=q.device)

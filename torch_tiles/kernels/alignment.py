@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
 
 from torch_tiles.kernels.plan import known
 
@@ -20,7 +21,8 @@ def is_aligned(elements: int | torch.SymInt, dtype: torch.dtype) -> bool:
     """For all sizes."""
     if isinstance(elements, int):
         return _is_aligned(elements, dtype)
-    expr, shapes = elements.node.expr, elements.node.shape_env
+    node: Any = elements.node
+    expr, shapes = node.expr, node.shape_env
     if expr.is_Add or expr.is_Mul:
         parts = (shapes.create_symintnode(part, hint=None) for part in expr.args)
         if (all if expr.is_Add else any)(is_aligned(part, dtype) for part in parts):
@@ -32,8 +34,8 @@ def guard_on_alignment(x: Tensor) -> None:
     """Under dynamic shapes, an input that is a view has symbols for its strides and its offset.
     Whether those are aligned is worth a graph of its own. No length is guarded on."""
     symbolic: list[Any] = [n for n in (*x.stride(), x.storage_offset()) if type(n) is torch.SymInt]
-    if not symbolic or torch.compiler.is_exporting():
-        return
+    if not symbolic or torch.compiler.is_exporting() or not CompileContext.current_compile_id():
+        return  # only `torch.compile` checks guards
     if not known(x.stride(-1) == 1) or not is_aligned(int(x.shape[-1]), x.dtype):
         return
     for n in symbolic:

@@ -12,7 +12,16 @@ import torch
 from torch_tiles.kernels import attention_tiles
 from torch_tiles.kernels.alignment import is_aligned
 from torch_tiles.kernels.attention_tiles import Pass, Problem, Tiles
-from torch_tiles.kernels.plan import Given, Launch, Operand, Plan, Varying, hint, known, power_of_two
+from torch_tiles.kernels.plan import (
+    Given,
+    Launch,
+    Operand,
+    Plan,
+    Varying,
+    hint,
+    known,
+    power_of_two,
+)
 from torch_tiles.kernels.tile_map import plan_lists
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients, varies_along

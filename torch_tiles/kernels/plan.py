@@ -114,7 +114,9 @@ class Plan:
 
     def growing(self, x: Operand, axis: int) -> Operand:
         """`x` with a varying size along `axis`."""
-        return x._replace(sizes=(*x.sizes[:axis], self.varying(x.sizes[axis]), *x.sizes[axis + 1 :]))
+        return x._replace(
+            sizes=(*x.sizes[:axis], self.varying(x.sizes[axis]), *x.sizes[axis + 1 :])
+        )
 
     def of_any_layout(self, x: Operand) -> Operand:
         """For a small table, whose loads gain nothing from alignment."""
@@ -138,12 +140,16 @@ def hint(n: int | torch.SymInt) -> int:
 
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether it holds for all sizes."""
-    return condition if isinstance(condition, bool) else _symbolic().statically_known_true(condition)
+    return (
+        condition if isinstance(condition, bool) else _symbolic().statically_known_true(condition)
+    )
 
 
 def is_empty(*sizes: int) -> bool:
     """False for a size that depends on data: a launch with no programs does nothing."""
-    return any([n == 0 if isinstance(n, int) else _symbolic().guard_or_false(n == 0) for n in sizes])
+    return any(
+        [n == 0 if isinstance(n, int) else _symbolic().guard_or_false(n == 0) for n in sizes]
+    )
 
 
 def _symbolic() -> Any:

@@ -31,7 +31,10 @@ def plan_tile_states(
         states.sizes[0] * states.sizes[1] * states.sizes[2] * ceil_div(states.sizes[3], batch)
     )
     lengths = shape[2], shape[3]
-    args = (states.sizes, Given(captures, tuple(map(plan.varying, sizes)), generated.numbers, lengths))
+    args = (
+        states.sizes,
+        Given(captures, tuple(map(plan.varying, sizes)), generated.numbers, lengths),
+    )
     plan.launch(classify_tiles, args, programs, states, MapSettings(rows, TILE, batch), generated)
 
 

@@ -184,7 +184,7 @@ class _DifferentiablePlan(_FunctionPlan):
             if tensors_in(x)
         ]
         self._constants = [None if tensors_in(x) else x for x in call.args]
-        self.no_needs = [[] if isinstance(x, list) else False for x in call.args]
+        self.no_needs: list[Any] = [[] if isinstance(x, list) else False for x in call.args]
 
     def _run(self, tensors: list[Tensor]) -> Any:
         for i, view in self._views:

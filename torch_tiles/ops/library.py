@@ -69,7 +69,7 @@ class Implementation:
     def plan_of(self, *args: Any) -> OpPlan | None:
         """What an earlier call with such arguments left, if it ran a kernel."""
         planned = self._with_kernel(args)
-        return planned and planned.plan_of(*args)
+        return planned.plan_of(*args) if planned else None
 
     def __call__(self, *args: Any) -> Any:
         return (self._with_kernel(args) or self.in_pytorch)(*args)

@@ -71,6 +71,27 @@ def read_pair(
 
 
 @triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    return tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
+
+
+@triton.jit
+def inner_products(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Of each row of `a` with each of `b`.
+
+    Tensor cores truncate as they sum. Over 256 terms, float32 would lose its promised accuracy.
+    """
+    if S.precision == "bf16x6" and a.shape[1] > 128:
+        a_left, a_right = _halves(a)
+        b_left, b_right = _halves(b)
+        products = tl.dot(a_left, tl.trans(b_left), input_precision=S.precision)
+        products = tl.dot(a_right, tl.trans(b_right), products, input_precision=S.precision)
+    else:
+        products = tl.dot(a, tl.trans(b), input_precision=S.precision)
+    return products
+
+
+@triton.jit
 def _attend(
     state: tl.tuple,
     context: tl.tuple,
@@ -89,7 +110,7 @@ def _attend(
         tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
         start = tile * S.keys
         keys, values = read_pair(matrices, start, S.keys, S, RAGGED)
-        products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
+        products = inner_products(queries, keys, S)
         at = At(rows.b, rows.h, rows.q, start + tl.arange(0, S.keys)[None, :])
         if TILES == FULL:
             scores = program("inner", at, given, products, None)[0]

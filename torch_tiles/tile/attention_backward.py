@@ -9,7 +9,15 @@ import triton
 import triton.language as tl
 
 from torch_tiles.tile import mask, views
-from torch_tiles.tile.attention import DEAD, FULL, PARTIAL, open_pair, place, read_pair
+from torch_tiles.tile.attention import (
+    DEAD,
+    FULL,
+    PARTIAL,
+    inner_products,
+    open_pair,
+    place,
+    read_pair,
+)
 from torch_tiles.tile.softmax import LOG2E
 from torch_tiles.tile.table_gradient import leave_tile_sums
 from torch_tiles.tile.views import At, Given, View
@@ -76,8 +84,8 @@ def _delta_of_one_tile(
     """
     keys, values = read_pair(matrices, 0, S.keys, S, S.ragged)
     at = At(rows.b, rows.h, rows.q, tl.arange(0, S.keys)[None, :])
-    products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
-    d_weights = tl.dot(d_out, tl.trans(values), input_precision=S.precision)
+    products = inner_products(queries, keys, S)
+    d_weights = inner_products(d_out, values, S)
     terms = Terms(m, 1.0 / l, 0.0, 0.0)
     weights = _differentiate(products, d_weights, terms, at, 1.0, given, program, S, PARTIAL)[0]
     return tl.sum(tl.where(at.k < given.lengths[1], weights * d_weights, 0.0), 1, keep_dims=True)
@@ -100,8 +108,8 @@ def _sum_over_keys(
         tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
         keys, values = read_pair(matrices, tile * S.keys, S.keys, S, RAGGED)
         at = At(rows.b, rows.h, rows.q, tile * S.keys + tl.arange(0, S.keys)[None, :])
-        products = tl.dot(queries, tl.trans(keys), input_precision=S.precision)
-        d_weights = tl.dot(d_out, tl.trans(values), input_precision=S.precision)
+        products = inner_products(queries, keys, S)
+        d_weights = inner_products(d_out, values, S)
         gradients = _differentiate(
             products, d_weights, terms, at, factor, given, program, S, TILES
         )[1]
@@ -235,8 +243,8 @@ def _sum_over_queries(
             tl.load(first + 2 * apart)[None, :],
             tl.load(first + 3 * apart)[None, :],
         )
-        products = tl.dot(keys, tl.trans(queries), input_precision=S.precision)
-        d_weights = tl.dot(values, tl.trans(d_out), input_precision=S.precision)
+        products = inner_products(keys, queries, S)
+        d_weights = inner_products(values, d_out, S)
         weights, gradients = _differentiate(
             products, d_weights, terms, at, factor, given, program, S, TILES
         )
