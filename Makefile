@@ -19,8 +19,9 @@ smoke:
 	$(MAKE) test ONLY='-m smoke'
 
 # The CUDA path's host code, on mock GPUs. ONLY=tests/patterns runs the whole pattern suite there.
+MOCKED = -m 'gpu or smoke' tests/mock_gpu tests/patterns tests/test_backend.py
 mock: $(VENV)/.ready
-	$(PYTHON) -m tests.mock_gpu $(PYTEST) $(or $(ONLY),tests/mock_gpu)
+	$(PYTHON) -m tests.mock_gpu $(PYTEST) $(or $(ONLY),$(MOCKED))
 
 lint: $(VENV)/.ready
 	$(PYTHON) -m ruff check

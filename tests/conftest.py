@@ -32,8 +32,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-NEEDS = {"gpu": DEVICE == "cuda", "triton": TRITON, "once": not INTERPRETING}
+NEEDS = {
+    "gpu": DEVICE == "cuda",
+    "cpu": DEVICE == "cpu",
+    "triton": TRITON,
+    "once": not INTERPRETING,
+    "reads_values": not MOCKED,
+}
 collect_ignore = [] if MOCKED else ["mock_gpu"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: relies on what PyTorch does for CPU tensors")
+    config.addinivalue_line("markers", "reads_values: branches on values, which the mock GPU lacks")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -20,6 +20,9 @@ from tests.patterns.harness import OPTIONS
 from tests.patterns.test_models import build
 
 
+pytestmark = pytest.mark.gpu
+
+
 def causal(q, k, v):
     steps = torch.arange(q.size(2), device=q.device)
     return (q @ k.mT / 11).masked_fill(steps > steps[:, None], -math.inf).softmax(-1) @ v

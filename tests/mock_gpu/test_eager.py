@@ -14,6 +14,9 @@ from torch_tiles.kernels import counters
 from torch_tiles.ops.scored_attention import scored_attention
 
 
+pytestmark = pytest.mark.gpu
+
+
 def decode(device="cuda"):
     query, cache = empty(1, 32, 1, 128, device=device), empty(1, 8, 2048, 128, device=device)
     return partial(tiles.attention, query, cache, cache, enable_gqa=True)

@@ -13,6 +13,7 @@ from tests.mock_gpu import control
 from tests.mock_gpu.control import activity, empty
 from tests.patterns.harness import OPTIONS, rewritten
 
+pytestmark = pytest.mark.gpu
 OURS, SDPA = "Triton template", "PyTorch SDPA"
 FUTURES = {
     "compared": lambda q, k: k > q,

@@ -15,6 +15,7 @@ from benchmarks.__main__ import describe_machine, is_headline
 from inductor_ext import check
 from tests.mock_gpu.control import activity, kinds
 
+pytestmark = pytest.mark.gpu
 ROOT = Path(__file__).parents[2]
 # The sanitizer's options, and then a program.
 FAKE_SANITIZER = '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift 2; done\nexec "$@"\n'

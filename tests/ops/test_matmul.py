@@ -89,6 +89,7 @@ def test_a_row_does_not_depend_on_the_batch(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.reads_values
 def test_relay_on_two_streams_and_in_a_graph(protocol):
     a, b = randn(256, 16384, dtype=torch.bfloat16), randn(16384, 512, dtype=torch.bfloat16)
     relay = partial(split_k_relay, a, b, splits=100)  # more programs than fit on the GPU at once
