@@ -59,6 +59,7 @@ def test_reports_with_warm_caches_and_as_json():
     assert "1 of 1 sites fused" in str(report) and "<table>" in report._repr_html_()
 
 
+@pytest.mark.reads_values
 def test_dropout_is_replayed_under_checkpointing_and_differs_between_layers():
     """With the identity for values, the output shows the weights that the gradient must use."""
 
@@ -99,6 +100,7 @@ def test_calls_from_several_threads(compiled):
 
 
 @pytest.mark.once
+@pytest.mark.cpu
 def test_options_are_not_remembered_and_stock_is_left_alone():
     def f(q, k, v):
         return torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-1).matmul(v)

@@ -43,16 +43,19 @@ def with_dead_rows(*fills):
 
 
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.cpu
 def test_without_a_mask(grad):
     assert is_fused_by_inductor(plain, *qkv(24, 24, 16, grad=grad))
 
 
+@pytest.mark.cpu
 def test_training_with_an_integer_scale():
     assert is_fused_by_inductor(
         lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, *qkv(24, 24, 16, grad=True)
     )
 
 
+@pytest.mark.cpu
 def test_fully_masked_rows():
     assert is_fused_by_inductor(masked, *qkv(24, 24, 16), with_dead_rows(-math.inf, -1e30))
 

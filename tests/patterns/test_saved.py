@@ -74,6 +74,7 @@ def test_inductor_keeps_the_copy(name, written_by):
 
 
 @pytest.mark.parametrize("site", [attend, sdpa])
+@pytest.mark.cpu
 def test_a_result_written_after_its_heads_are_merged(site):
     def f(q, k, v):
         return site(q, k, v).transpose(1, 2).flatten(2)
