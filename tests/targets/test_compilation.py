@@ -8,6 +8,7 @@ import torch
 
 import torch_tiles as tiles
 from tests.helpers import DEVICE, observe
+from torch_tiles import plans
 
 targets = pytest.importorskip("inductor_ext.testing.targets")
 pytestmark = [
@@ -21,11 +22,18 @@ def empty(*shape, dtype=torch.bfloat16, grad=False):
     return torch.empty(shape, dtype=dtype, requires_grad=grad)
 
 
+def nth(candidates, n):
+    distinct = list(dict.fromkeys(candidates))
+    return distinct[n % len(distinct)]
+
+
 def assert_fit(arch, kernels, count):
     assert len(kernels) == count
-    assert all(kernel.shared_bytes <= targets.TARGETS[arch].shared_bytes for kernel in kernels), [
-        k[:2] for k in kernels
-    ]
+    for kernel in kernels:
+        assert kernel.shared_bytes <= targets.TARGETS[arch].shared_bytes, kernel.name
+        assert kernel.tensor_memory_columns <= 512, kernel.name
+        assert kernel.threads <= 1024, kernel.name
+        assert arch == "gfx942" or kernel.threads * kernel.registers <= 1 << 16, kernel.name
 
 
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
@@ -57,6 +65,15 @@ def test_attention_within_one_tile(arch, dtype):
         torch.autograd.grad(out, x, out)
 
     assert_fit(arch, targets.compile_kernels(arch, step), 3)
+
+
+@pytest.mark.parametrize("arch", ["sm90", pytest.param("sm100", marks=pytest.mark.smoke), "sm120"])
+def test_the_largest_decoding_tile(arch):
+    query, cache = empty(1, 32, 16, 256), empty(1, 8, 8192, 256)
+    kernels = targets.compile_kernels(
+        arch, lambda: tiles.attention(query, cache, cache, enable_gqa=True)
+    )
+    assert_fit(arch, kernels, 1)
 
 
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
@@ -101,13 +118,12 @@ def test_the_relay_orders_memory_as_ptx_requires(side):
 
 
 def test_every_candidate_of_max_autotune_compiles_and_fits(monkeypatch):
-    from torch_tiles.kernels import eager
     from torch_tiles.kernels.plan import Plan
 
     x = empty(1, 2, 512, 128, grad=True)
-    monkeypatch.setattr(eager, "prepare", eager.prepare.__wrapped__)
     for n in range(1, 10):
-        monkeypatch.setattr(Plan, "choose", lambda _, kind, found, n=n: found[n % len(found)])
+        monkeypatch.setattr(plans, "cache", {})
+        monkeypatch.setattr(Plan, "choose", lambda _, kind, found, n=n: nth(found, n))
         assert_fit(
             "sm90", targets.compile_kernels("sm90", lambda: observe(tiles.attention, [x] * 3)), 3
         )
@@ -142,7 +158,7 @@ def test_hopper_templates_use_wgmma_and_do_not_spill(size):
     assert ("cp.async.bulk.tensor" in kernel.assembly) == (size == 128)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm120"])
 def test_templates(arch):
     def f(q, k, v, table, padding, weight):
         steps = torch.arange(2048, device=q.device)
