@@ -128,6 +128,15 @@ def clamp_gradient_at_bound(tensor_bound: bool) -> float:
         return torch.autograd.grad(clamped, x)[0].item()
 
 
+def specialized(size: Any) -> int:
+    """Guards on each symbol in it. A guard on `width // 2` alone would leave `width` symbolic."""
+    for symbol in (
+        sorted(size.node.expr.free_symbols, key=str) if isinstance(size, torch.SymInt) else ()
+    ):
+        size.node.shape_env.evaluate_expr(symbol)
+    return int(size)
+
+
 def ends_in_graph_break(module: Any) -> bool:
     return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
 

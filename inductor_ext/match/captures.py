@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from inductor_ext.match.pointwise import Unsupported
+from inductor_ext import compat
 from inductor_ext.match.reader import Reader, Value
 from inductor_ext.match.state import example
 from torch_tiles.score import expr as E
@@ -40,7 +41,8 @@ class Captures:
 
     def head_size(self, x: Value, dim: int) -> int:
         """Guarded on only where a kernel is compiled for it, since a guard may cost a graph."""
-        return int(x.shape[dim]) if self._compiles_head_size(x.fake.device) else x.shape[dim]
+        size = x.shape[dim]
+        return compat.specialized(size) if self._compiles_head_size(x.fake.device) else size
 
     def _slot(self, key: Any, items: list[Any], item: Any) -> int:
         if key not in self._slots:

@@ -19,7 +19,7 @@ from torch_tiles.score import expr as E
 from torch_tiles.score import variants
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
-from torch_tiles.score.program import Program, parse
+from torch_tiles.score.program import parse
 from torch_tiles.score.spans import solve
 from torch_tiles.score.tile_states import state_of
 
@@ -50,10 +50,10 @@ class PackedProgram:
         self._fetch, self._canonical, self._shared = fetch, canonical, shared
         self._translate = functools.cache(self._translate_once)
         self.captures: list[Tensor] = []
-        score, weight, nan_rows = parse(step.args["program"])
+        score, weight, *_ = program = parse(step.args["program"])
         start, stop = (self._first_key_from(limit) for limit in self._span(score))
         score = variants.hide(self._translate(score), (start <= E.K) & (stop > E.K))
-        self.program = Program(score, weight and self._translate(weight), nan_rows)
+        self.program = program._replace(score=score, weight=weight and self._translate(weight))
 
     def _span(self, score: Expr) -> tuple[Expr, Expr]:
         """Limits on a query's keys. Under a finite fill it may have to read those outside too."""

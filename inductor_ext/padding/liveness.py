@@ -144,12 +144,14 @@ class Liveness:
         if floor == -math.inf:
             return reasons
         masked = self._masked_rows(step, floor)
-        return masked and reasons | {ReadByMaskedRow(visible.rows, masked, queries)}
+        return reasons | {ReadByMaskedRow(visible.rows, masked, queries)} if masked else None
 
     def _masked_rows(self, step: Step, floor: float) -> MaskedRow | None:
         table = self._early_table(masks.exceeds(step.args["program"], floor), step)
         place = self.places.of_heads(step.output)
-        return table and MaskedRow(place.rows if place else Rows(*table.full_shape[::2]), table)
+        if table is None:
+            return None
+        return MaskedRow(place.rows if place else Rows(*table.full_shape[::2]), table)
 
     def _nan_rows(self, rows: Rows) -> Reasons:
         """Those that a softmax of nothing but -inf makes. Multiplying by zero keeps them."""

@@ -83,7 +83,7 @@ class Packing(NamedTuple):
 def _arrangement(
     place: Place, shape: Sequence[int], row_shape: Sequence[int]
 ) -> tuple[list[int], list[int], list[int]]:
-    """The sizes of a tensor's factors, the order that puts the rows' axes first, and the features."""
+    """The sizes of its factors, the order that puts the rows' axes first, and the features."""
     factors, own = place.factors(shape), (place.rows.batch, place.rows.position)
     sizes = [row_shape[own.index(x)] if isinstance(x, Axis) else x for x in factors]
     first = [i for axis in own for i, x in enumerate(factors) if x is axis]

@@ -231,11 +231,11 @@ class Rewriter:
         )
         key, value = (self._get(args[name], keys) for name in ("key", "value"))
         if rows and keys:
-            sides: Any = [
-                (self._packings[r], self.places.of(x))
-                for r, x in [(rows, step.output), (keys, args["key"])]
-            ]
-            packed = PackedProgram(step, *sides, whole, self.flow.canonical, self._shared)
+            places: Any = self.places.of(step.output), self.places.of(args["key"])
+            query_side, key_side = zip((self._packings[rows], self._packings[keys]), places)
+            packed = PackedProgram(
+                step, query_side, key_side, whole, self.flow.canonical, self._shared
+            )
             program, captures = packed.program, packed.captures
         else:
             program, captures = parse(args["program"]), [*map(whole, args["captures"])]

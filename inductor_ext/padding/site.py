@@ -79,15 +79,15 @@ def _rewrite(
         Rewriter(plan).run(packs=not obstacle)
         draft.lint()
         module.graph = draft
-    advice = ""
-    if best.operations() > work and not _obstacle(padded[-1], best, cuda_graphs):
-        advice = f"; with {_SKIP} they would be zeros, and {best.operations() / total:.0%} of the matmul work would skip them"
     if not total:
         return None
-    if obstacle:
-        return obstacle + advice
-    why = f"{work / total:.0%} of the matmul work skips the rows that no result reads"
-    return Fusion("packed rows", why=why + (advice and f"; other padded rows are returned{advice}"))
+    findings = [
+        obstacle or f"{work / total:.0%} of the matmul work skips rows that no result reads"
+    ]
+    if best.operations() > work and not _obstacle(padded[-1], best, cuda_graphs):
+        share = best.operations() / total
+        findings += [f"with {_SKIP}, padded rows come back as zeros and {share:.0%} skips them"]
+    return "; ".join(findings) if obstacle else Fusion("packed rows", why="; ".join(findings))
 
 
 def _obstacle(attention: Step, plan: Plan, cuda_graphs: bool) -> str | None:

@@ -24,7 +24,8 @@ def test_one_graph_serves_every_mask_and_shape():
     compiled = torch.compile(model.run, backend="tiles", dynamic=True, fullgraph=True)
     args = (*pieces.inputs(), pieces.masks()[0])
     _, (forward, backward) = run_and_get_code(assert_matches, compiled, model.run, args)
-    assert "list_rows" in forward and "atomic_add" not in backward
+    assert "list_rows" in forward
+    assert "atomic_add(" not in backward and "index_put_(" not in backward  # so it is deterministic
     assert ("tiles_attention(" in forward) == TRITON
     one_row = torch.arange(5 * 70).view(5, 70) == 0
     with torch._dynamo.config.patch(error_on_recompile=True):

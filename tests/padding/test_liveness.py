@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import arange, observe, randn
+from tests.helpers import INTERPRETING, arange, observe, randn
 from tests.padding import pieces
 from tests.padding.harness import assert_matches, rewritten, rows_multiplied
 from tests.padding.pieces import Model
@@ -27,7 +27,10 @@ def checked(function, padding="auto", reference=None):
     return heights, masks[0].sum().item(), *sites
 
 
-@pytest.mark.parametrize("name", pieces.ATTENTIONS)
+# The interpreter is slow, and these differ most in the program that its kernel gets.
+@pytest.mark.parametrize(
+    "name", ["causal sdpa", "alibi in a window"] if INTERPRETING else pieces.ATTENTIONS
+)
 def test_padded_keys_are_not_computed(name):
     heights, real, _ = checked(Model((name, name), "first row").run)
     # Past the last attention, only the rows that the head reads are left.
@@ -82,6 +85,7 @@ def test_an_empty_entry_under_minus_infinity_is_nan_as_in_eager():
     assert_same(rewritten(model.run)[0](*args, one_empty), wanted)
 
 
+@once
 @pytest.mark.parametrize("head", ["returned", "first row"])
 def test_cross_attention_leaves_out_the_sources_padding(head):
     def translate(h, w, keep):
@@ -119,6 +123,7 @@ def test_dropout_drops_alike_in_both_directions():
     assert sites[0].fused
 
 
+@once
 @pytest.mark.parametrize("name", ["causal sdpa", "causal, added"])
 def test_skip_returns_zeros_and_keeps_the_loss(name):
     def with_loss(h, w, keep):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.ops import checks
+from torch_tiles.ops import checks, varlen
 from torch_tiles.ops.functions import Call, Step, define_function
 from torch_tiles.ops.scored_attention import arrange_attention
 from torch_tiles.ops.softmax import SoftmaxState, check_state
@@ -38,6 +38,8 @@ def attention(
     softcap: float | Tensor | None = None,
     sinks: Tensor | None = None,
     return_state: bool = False,
+    cu_seq_q: Tensor | None = None,
+    cu_seq_k: Tensor | None = None,
 ) -> Any:
     """`F.scaled_dot_product_attention`, with windows, soft-capping, sinks and tile skipping.
 
@@ -45,10 +47,19 @@ def attention(
     `window=(left, right)`. The order is scale, `softcap`, masks. `sinks`, one for each head, is
     one more logit in each row's sum. A row with no visible key is zero. Returns the output, or
     with `return_state` the output and the rows' `SoftmaxState`.
+
+    With the offsets `cu_seq_q`, and `cu_seq_k` if they differ, the inputs are sequences packed into
+    `[tokens, heads, size]`, and the last query of each stands at its last key.
     """
+    spans = None
+    if cu_seq_q is not None or cu_seq_k is not None:
+        if attn_mask is not None or isinstance(query_offset, Tensor) or query_offset != 0:
+            raise ValueError("with cu_seq_q, attn_mask and query_offset are not taken")
+        spans = varlen.spans_of(query, key, value, cu_seq_q, cu_seq_k)
+        query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     out, m, l = _attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, query_offset,
-        window, softcap, sinks, return_state,
+        window, softcap, sinks, return_state, spans,
     )  # fmt: skip
     return (out, SoftmaxState(m, l)) if return_state else out
 
@@ -67,6 +78,7 @@ def _check(
     softcap: Any,
     sinks: Tensor | None,
     return_state: bool,
+    spans: Tensor | None,
 ) -> tuple[Any, ...]:
     checks.tensors(2, query=query, key=key, value=value)
     checks.same_dtype(query=query, key=key, value=value)
@@ -97,7 +109,7 @@ def _check(
     return (
         query, key, value, attn_mask, dropout_p, bool(is_causal), scale, bool(enable_gqa),
         query_offset if offsets is None else 0, offsets, _window_limits(window), softcap, sinks,
-        bool(return_state), *varying,
+        bool(return_state), *varying, spans,
     )  # fmt: skip
 
 
@@ -189,8 +201,9 @@ def _program(
     windowed: bool,
     mask: variants.Layout | None,
     offsets: variants.Layout | None,
+    packed: bool,
 ) -> Program:
-    """Captures are the numbers, mask, offsets and seed that are tensors, in that order.
+    """Captures are the numbers, mask, offsets, spans and seed that are tensors, in that order.
 
     Sizes are offset, left, right.
     """
@@ -206,6 +219,12 @@ def _program(
     position = E.Q + (
         E.cast(variants.captured(next(slots), offsets), torch.int64) if offsets else E.size(0)
     )
+    if packed:
+        slot = next(slots)
+        start, stop, ahead = (
+            E.cast(E.load(slot, [E.const(i), E.Q], torch.int32), torch.int64) for i in range(3)
+        )
+        score, position = variants.hide(score, (start <= E.K) & (stop > E.K)), E.Q + ahead
     if is_causal:
         score = variants.hide(score, position >= E.K)
     if windowed:
@@ -244,6 +263,7 @@ def _arrange(
     dropout_tensor: Tensor | None = None,
     scale_tensor: Tensor | None = None,
     softcap_tensor: Tensor | None = None,
+    spans: Tensor | None = None,
 ) -> Call:
     lead = _leading_shape(query, key, value, enable_gqa)
     query = checks.as_4d(checks.autocast(query), lead, expand=True)
@@ -266,14 +286,14 @@ def _arrange(
     layouts = (None if t is None else variants.layout_of(t) for t in (mask, offsets))
     varying = dropout_tensor, scale_tensor, softcap_tensor
     numbers = [c if t is None else t.dtype for c, t in zip((dropout_p, scale, softcap), varying)]
-    program = _program(query.dtype, *numbers, is_causal, bool(window), *layouts)
+    program = _program(query.dtype, *numbers, is_causal, bool(window), *layouts, spans is not None)
     seed = variants.draw_seed(query.device) if program.weight is not None else None
     captures = [checks.as_4d(t, ()) for t in varying if t is not None]
-    captures += [t for t in (mask, offsets, seed) if t is not None]
+    captures += [t for t in (mask, offsets, spans, seed) if t is not None]
     if sinks is not None:
         sinks = sinks[:, None].expand(query.shape[:3])
     # Like SDPA, follow the query's layout: the caller will undo its transpose.
-    token_major = (
+    token_major = spans is not None or (
         len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
     )
     sizes = [offset, *window]
@@ -282,18 +302,25 @@ def _arrange(
 
     def present(results: Any) -> tuple[Tensor, Tensor, Tensor]:
         out, m, l = results
+        if spans is not None:
+            out, m, l = (
+                checks.reshaped(x.transpose(1, 2), (x.shape[2], x.shape[1], *x.shape[3:]))
+                for x in results
+            )
+            return out, m, l
         return checks.with_lead(out, lead), checks.with_lead(m, lead), checks.with_lead(l, lead)
 
     return call._replace(present=present, steps=[*draws, *call.steps])
 
 
-# Each of the last three tensors, if given, stands in for its float. Stored calls pass
+# Each `_tensor`, if given, stands in for its float. Stored calls pass
 # `exact_state`, but the state always is exact.
 _attention = define_function(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout_p,"
     " bool is_causal, float? scale, bool enable_gqa, SymInt offset, Tensor? offsets,"
     " SymInt[] window, float? softcap, Tensor? sinks, bool exact_state,"
-    " Tensor? dropout_tensor=None, Tensor? scale_tensor=None, Tensor? softcap_tensor=None)"
+    " Tensor? dropout_tensor=None, Tensor? scale_tensor=None, Tensor? softcap_tensor=None,"
+    " Tensor? spans=None)"
     " -> (Tensor, Tensor, Tensor)",
     _check,
     _arrange,
