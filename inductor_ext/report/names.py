@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from typing import Any
 
@@ -20,7 +21,7 @@ _FUNCTIONS = dict(
     FloatTrueDiv="truediv", IntTrueDiv="truediv", PythonMod="mod", Mod="mod",
     OpaqueUnaryFn_sqrt="sqrt",
 )  # fmt: skip
-_DEEPEST = 3  # of the calls that spell out a tensor without a name
+_DEEPEST, _LONGEST = 3, 60  # calls and characters, of the code that stands for a missing name
 
 
 class Names:
@@ -44,9 +45,11 @@ class Names:
         if not node.op.startswith("call"):
             return _unambiguous(sources.name_of_input(node) or node.name)
         if (variable := variable_of(node)) is None:
-            return "..." if depth == _DEEPEST else self._spelled(node, depth + 1)
-        inputs = map(self.of, node.graph.find_nodes(op="placeholder"))
-        return variable + "'" * (variable in inputs)  # it was assigned again
+            text = "..." if depth == _DEEPEST else self._spelled(node, depth + 1)
+            return text if depth or len(text) <= _LONGEST else "computed"
+        inputs = node.graph.find_nodes(op="placeholder")
+        others = [self.of(n) for n in inputs if example(n) is not x]
+        return variable + "'" * (variable in others)  # it was assigned again
 
     def _spelled(self, node: Node, depth: int) -> str:
         def text(x: Any) -> str:
@@ -58,8 +61,8 @@ class Names:
             return self.of(x, depth) if isinstance(x, Node) else "..." if x is ... else repr(x)
 
         label, args = calls.label_of(node), [*map(text, node.args)]
-        if node.target is getattr:
-            return f"{args[0]}.{node.args[1]}"
+        if node.target is getattr or inspect.isgetsetdescriptor(getattr(torch.Tensor, label, None)):
+            return f"{args[0]}.{node.args[1] if node.target is getattr else label}"
         if node.op == "call_function" and label == "getitem":
             return args[0] + (args[1] if isinstance(node.args[1], tuple) else f"[{args[1]}]")
         if node.op == "call_function" and label.strip("_") in magic_methods and not node.kwargs:

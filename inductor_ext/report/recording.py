@@ -17,9 +17,10 @@ from inductor_ext.report.summary import GraphBreak, Report
 from inductor_ext.report.tiles import find_tiles
 
 _open: list[Report] = []
-_CHECKPOINT_HINT = (
-    "If this is a checkpointed function that restores what it sets, call inductor_ext.enable(). "
-    "Otherwise move the side effect out of it."
+_SIDE_EFFECT = (
+    "A side effect inside a checkpoint or another higher-order op",
+    "If it is a checkpointed function that restores what it sets, call inductor_ext.enable(). "
+    "Otherwise move the side effect out of it.",
 )
 
 
@@ -29,8 +30,8 @@ def record() -> Iterator[Report]:
     report = Report()
 
     def note_break(frames: events.Frames, reason: str, hint: str) -> None:
-        # Dynamo's own hint is a setting that can change results.
-        hint = _CHECKPOINT_HINT if "side_effects_in_bwd_under_checkpoint" in hint else hint
+        if "side_effects_in_bwd_under_checkpoint" in hint:  # a setting that can change results
+            reason, hint = _SIDE_EFFECT
         found = GraphBreak(users_frame(frames), reason, hint)
         if found not in report.graph_breaks:
             report.graph_breaks.append(found)
