@@ -24,7 +24,6 @@ def attention(keep, *operands):
     return scored_attention(*operands, CAUSAL, [], [], None, None, False, True)[0].sin().sum(2)
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("function", [product, attention])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, error_on_recompile=True)
 def test_one_graph_serves_every_count(function):

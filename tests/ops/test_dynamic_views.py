@@ -9,8 +9,9 @@ from tests.patterns.harness import assert_same
 
 
 @pytest.mark.triton
-@pytest.mark.smoke
-@pytest.mark.parametrize("forget", [False, True], ids=["guards", "disk cache"])
+@pytest.mark.parametrize(
+    "forget", [False, pytest.param(True, marks=pytest.mark.smoke)], ids=["guards", "disk cache"]
+)
 def test_aligned_views_and_then_others(forget):
     def attend(query, key):
         return torch_tiles.attention(query, key, key, is_causal=True)

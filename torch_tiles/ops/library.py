@@ -43,6 +43,8 @@ class Implementation:
     @functools.cached_property
     def on_cpu(self) -> PlannedOp:
         def first_run(outputs: Any, args: Sequence[Any]) -> Any:
+            if self.work(*args).is_empty:  # compiled code can't know, if a size depends on data
+                return self._fill_in_pytorch(outputs, args)
             planner = _resolve(f"torch_tiles.cpu.{self.cpu_name}")
             return _resolve("torch_tiles.cpu.plans:first_run")(planner, outputs, args)
 
@@ -54,11 +56,13 @@ class Implementation:
         return PlannedOp(self.allocate, first_run, lambda x: (target_of(x.device), tf32_allowed()))
 
     def in_pytorch(self, *args: Any) -> Any:
-        outputs = self.allocate(*args)
+        self._fill_in_pytorch(outputs := self.allocate(*args), args)
+        return outputs
+
+    def _fill_in_pytorch(self, outputs: Any, args: Sequence[Any]) -> None:
         with torch._C._DisableAutocast():
             for output, found in zip(tensors_in(outputs), tensors_in(self.portable(*args))):
                 output.copy_(found)
-        return outputs
 
     def _with_kernel(self, args: Sequence[Any]) -> PlannedOp | None:
         route = self.choice(*args).route

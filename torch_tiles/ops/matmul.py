@@ -108,8 +108,10 @@ _matmul = define_function(
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """Our GPU kernel is for skinny products alone, and a backward's are not."""
-    on_cpu = choose_route(work_of(a, b), machine_of(a.device)).route is Route.CPU
-    return relayed_matmul(a, b, None, None, False, a.dtype) if on_cpu else a @ b
+    if choose_route(work_of(a, b), machine_of(a.device)).route is Route.CPU:
+        return relayed_matmul(a, b, None, None, False, a.dtype)
+    # Inductor's `bmm` guards on the number of rows, which may depend on data.
+    return (a[0, 0] @ b[0, 0])[None, None] if known(a.shape[0] * a.shape[1] == 1) else a @ b
 
 
 def _save(ctx: Any, args: Any, _: Tensor) -> list[Tensor | None]:
