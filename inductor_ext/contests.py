@@ -70,7 +70,7 @@ def stand_in(
     """Random floats, booleans that hide nothing, or the last positions among so many keys."""
     extent = max(0, 1 + sum((n - 1) * step for n, step in zip(shape, strides)))
     if dtype.is_floating_point:
-        data = torch.randn(extent, dtype=dtype, device=device)
+        data = torch.randn(extent, device=device).to(dtype)
     else:
         first = max(keys - extent, 1)
         data = torch.arange(first, first + extent, device=device).to(dtype)

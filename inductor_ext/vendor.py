@@ -16,7 +16,9 @@ import torch_tiles
 from inductor_ext import contests, timing
 from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.kernels.plan import hint, known, power_of_two
-from torch_tiles.ops.matmul import relayed_matmul
+from torch_tiles.ops.library import implementations
+from torch_tiles.ops.quantized import quantized_matmul
+from torch_tiles.ops.relayed_matmul import relayed_matmul
 from torch_tiles.routes import machine_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.masking import masking_of, slope
@@ -85,6 +87,81 @@ def blas_is_faster(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
     return not _first_is_faster((ours, _blas), layouts, x, {}, training=False, untimed=False)
 
 
+def dequantizing_first_is_faster(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> bool:
+    """For the arguments of `quantized_matmul`.
+
+    Stock writes the weights out in `x`'s dtype for BLAS, which a cast stands for here. For plain
+    int8 weights and bfloat16 rows on a CPU, it has a kernel of PyTorch's.
+    """
+    *constants, program, captures = rest
+    device, rows, length = (
+        x.device,
+        min(power_of_two(hint(x.shape[2])), _MOST_TIMED_ROWS),
+        hint(x.shape[3]),
+    )
+    ours = implementations[quantized_matmul]
+    layouts = [(*_layout_of(t), t.dtype) for t in (w, *captures)]
+    is_plain_int8 = w.dtype == torch.int8 and not captures and w.shape[2] == length
+    packs = (
+        is_plain_int8
+        and x.is_cpu
+        and x.dtype == torch.bfloat16
+        and known(w.stride(2) == 1)
+        and length % 32 == 0
+    )
+
+    def contest() -> bool:
+        inputs = torch.randn(1, 1, rows, length, dtype=x.dtype, device=device)
+        copies = timing.copies_past_cache(hint(w.numel()) * w.itemsize, 512 if x.is_cpu else 16)
+        data = [
+            [contests.stand_in(*each, device) for each in layouts]
+            for _ in range(copies if rows <= 2 * FEW_ROWS else 1)
+        ]
+        unscaled = inputs.new_ones(hint(w.shape[3]))
+
+        def fused(run: Any, stored: Tensor, *tables: Tensor) -> Tensor:
+            return run(inputs, stored, None, *constants, program, list(tables))
+
+        def stock(stored: Tensor, *_: Tensor) -> Any:
+            if packs:
+                return torch._weight_int8pack_mm(inputs[0, 0], stored[0, 0].T, unscaled)
+            return [
+                part @ stored[0, 0].to(x.dtype) for part in inputs[0, 0].split(stored.shape[2], 1)
+            ]
+
+        kernel = functools.partial(
+            fused, ours.on_cpu if x.is_cpu and not machine_of(device).gpu else ours
+        )
+        if _differ([kernel(*data[0])], [fused(ours.in_pytorch, *data[0])], layouts):
+            return False
+        return _wins(
+            [[functools.partial(f, *args) for args in data] for f in (kernel, stock)], device
+        )
+
+    question = "quantized", rows, x.dtype, layouts, constants, program
+    return not contests.decided(question, device, contest, False)
+
+
+def _differ(ours: Sequence[Tensor], theirs: Sequence[Tensor], layouts: Any) -> bool:
+    if differ := contests.differ(ours, theirs):
+        warnings.warn(
+            f"torch-tiles: our kernel and PyTorch's differ on {ours[0].dtype} inputs of sizes and "
+            f"strides {layouts}, so PyTorch's is used. Please report this, with the output "
+            "of `python -m inductor_ext.check`.",
+            stacklevel=1,
+        )
+    return differ
+
+
+def _wins(calls: Sequence[Sequence[Callable[[], Any]]], device: torch.device) -> bool:
+    """Whether the first contender's calls are faster."""
+    if device.type != "cpu":
+        ours, theirs = (timing.device_microseconds([*each] * 2) for each in calls)
+        return ours < theirs
+    ours, theirs = timing.host_microseconds(calls)
+    return ours < theirs * _CPU_MARGIN
+
+
 def _as_compiled(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """The call that a compiled graph makes. The public function's checks would lose us the race."""
     bias = None if bias is None else bias.expand(1, 1, len(x), -1)
@@ -130,19 +207,8 @@ def _first_is_faster(
         ]
         calls = [[functools.partial(call, f, args) for args in data] for f in contenders]
         with torch.set_grad_enabled(training):
-            if contests.differ(*(results(f, data[0]) for f in contenders)):
-                warnings.warn(
-                    f"torch-tiles: our kernel and PyTorch's differ on {dtype} inputs of sizes and "
-                    f"strides {layouts}, so PyTorch's is used. Please report this, with the output "
-                    "of `python -m inductor_ext.check`.",
-                    stacklevel=1,
-                )
-                return False
-            if device.type != "cpu":
-                ours, theirs = (timing.device_microseconds(each * 2) for each in calls)
-                return ours < theirs
-            ours, theirs = timing.host_microseconds(calls)
-        return ours < theirs * _CPU_MARGIN
+            ours, theirs = (results(f, data[0]) for f in contenders)
+            return not _differ(ours, theirs, layouts) and _wins(calls, device)
 
     question = contenders[0].__name__, layouts, dtype, options, training
     return contests.decided(question, device, contest, untimed)

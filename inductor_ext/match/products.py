@@ -8,6 +8,8 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from inductor_ext.match import calls
+from inductor_ext.match.quantized import Quantized, read_quantized
+from inductor_ext.match.reader import Reader
 from inductor_ext.match.state import example, is_plain
 from inductor_ext.match.writes import Writes
 
@@ -30,6 +32,7 @@ class Product(NamedTuple):
     input: Node
     weight: Node
     bias: Node | None = None  # a vector, with an entry for each column
+    quantized: Quantized | None = None  # what the weight is made of
 
     @property
     def transposes(self) -> bool:
@@ -38,12 +41,13 @@ class Product(NamedTuple):
 
 def find_products(graph: Graph, writes: Writes | None = None) -> Iterator[Product]:
     """Pass the graph's `writes` if they are at hand."""
-    products = [product for node in graph.nodes if node.users and (product := _bind(node))]
+    products = [product for node in graph.nodes if node.users and (product := bind_product(node))]
     if not products or calls.takes_higher_derivatives(graph):
         return
     writes = writes or Writes(graph)
+    reader = Reader(graph, writes, ())
     for product in products:
-        out, x, w, *bias = tensors = [example(n) for n in product if n is not None]
+        out, x, w, *bias = tensors = [example(n) for n in product[:4] if n is not None]
         if not all(is_plain(t) and not writes.is_reshaped(t, product.node) for t in tensors):
             continue
         if not all(t.is_floating_point() and t.device == out.device for t in tensors):
@@ -51,10 +55,11 @@ def find_products(graph: Graph, writes: Writes | None = None) -> Iterator[Produc
         if w.dim() != 2 or x.dim() == 0 or 0 in (x.numel(), w.numel()) or not out.is_contiguous():
             continue
         if all(b.shape == out.shape[-1:] for b in bias):
-            yield product
+            found = read_quantized(reader, product.weight, product.node, product.transposes)
+            yield product._replace(quantized=found)
 
 
-def _bind(node: Node) -> Product | None:
+def bind_product(node: Node) -> Product | None:
     """None if the call is no product, or has further arguments such as `alpha` or `out`."""
     roles = next((roles for functions, roles in _SIGNATURES if node in functions), None)
     if roles is None:

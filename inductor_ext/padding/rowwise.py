@@ -19,6 +19,7 @@ PRODUCTS = {
     "addmm": ("mat1", "mat2"),
     "baddbmm": ("batch1", "batch2"),
     "tiles::relayed_matmul": ("x", "w"),
+    "tiles::quantized_matmul": ("x", "w"),
 }
 # Beside those that PyTorch tags as pointwise.
 _POINTWISE = {
@@ -113,6 +114,6 @@ def carried(step: Step, name: str, x: Value) -> Carried:
         dims = [*dims[:-2], None, None]
     elif step.name == ATTENTION:
         dims = [0, None, 2, None] if name in ("query", "sinks") else [None] * 4
-    elif step.name == "index_select" and name == "index":
+    elif (step.name, name) in (("index_select", "index"), ("tiles::quantized_matmul", "captures")):
         dims = [None] * len(shape)
     return [d if d is not None and axes.equal(x.shape[d], n) else None for d, n in zip(dims, shape)]

@@ -26,6 +26,7 @@ from inductor_ext.rewrite.draft import draft_of
 # Counting the rows makes the host wait for the GPU, which then idles for some tens of microseconds.
 # This much takes a fast card over a millisecond.
 _FEWEST_OPERATIONS = 10**12
+_LAYERS = calls.Functions(*calls.spellings("linear", "addmm"), torch.ops.tiles.matmul)
 _SKIP = 'options={"tiles.padding": "skip"}'
 
 
@@ -67,7 +68,10 @@ def _rewrite(
     places = Places(flow)
     padded = [step for step in places.attentions if masks.padding_of(step.args["program"])]
     if not padded:
-        hidden = any(calls.subgraph_of(n) and _may_hold_padding(n) for n in draft.nodes)
+        has_layers = any(node in _LAYERS for node in calls.nodes_within(module))
+        hidden = has_layers and any(
+            calls.subgraph_of(n) and _may_hold_padding(n) for n in draft.nodes
+        )
         return "rows are not followed into a checkpointed region or a branch" if hidden else None
     # What a graph returns at a break is not yet a result.
     may_skip = not compat.ends_in_graph_break(module)

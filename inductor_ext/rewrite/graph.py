@@ -27,6 +27,7 @@ from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.matmul import rewrite_product, suits_template
 from inductor_ext.rewrite.multihead import inline_multihead_attention
 from inductor_ext.rewrite.regions import Region, Surroundings
+from inductor_ext.rewrite.subclasses import inline_quantized_products
 from inductor_ext.rewrite.tables import mark_tables
 from torch_tiles.kernels.target import target_of
 
@@ -58,6 +59,7 @@ def _rewrite_module(module: GraphModule, options: Options, scope: Scope) -> list
     try:
         draft = draft_of(module)
         inline_multihead_attention(draft, scope.autocasts)
+        inline_quantized_products(draft, scope.autocasts)
         if region:
             region.borrow(draft)
             scope.names.link({copy: outer for outer, copy in region.borrowed.items()})

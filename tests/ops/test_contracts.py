@@ -36,6 +36,10 @@ CALLS = {
         tiles.plane_vec_matmul,
         [randn(*shape, grad=True) for shape in ((2, 3, 9), (2, 9, 5), (2, 1, 5))],
     ),
+    "quantised matmul": lambda: (
+        lambda x, w, scales: tiles.plane_vec_matmul(x, w, scales=scales, bits=4),
+        [randn(2, 3, 32, grad=True), (randn(2, 16, 5) * 30).to(torch.int8), randn(2, 2, 5)],
+    ),
     "split_k_relay": lambda: (
         partial(tiles.split_k_relay, splits=2),
         [randn(2, 3, 200, grad=True), randn(2, 200, 5, grad=True)],

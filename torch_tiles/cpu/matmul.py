@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch_tiles.cpu import checks, processor
 from torch_tiles.cpu.launch import JOBS_PER_WORKER, Launch, load, relay, view, workers_for
 from torch_tiles.cpu.processor import FEW_ROWS, STRIP
+from torch_tiles.cpu.programs.dequantizing import DEEPEST, Layout, compiled
+from torch_tiles.cpu.programs.layout import Word
 from torch_tiles.score.expr import wide
 from torch_tiles.score.tile_states import TILE
 
@@ -39,14 +42,17 @@ def _even_piece(total: int, largest: int, multiple: int) -> int:
     return _ceil_div(_ceil_div(total, _ceil_div(total, largest)), multiple) * multiple
 
 
-def _plan(x: Tensor, w: Tensor, splits: int | None, interleaved: bool, workers: int) -> _Plan:
+def _plan(
+    x: Tensor, w: Tensor, splits: int | None, interleaved: bool, workers: int, quantized: bool
+) -> _Plan:
     count, (height, length), width = x.shape[0] * x.shape[1], x.shape[2:], w.shape[3]
     along_k, step = w.stride(2) == 1, _STEP_BYTES // x.element_size()  # as `nn.Linear` stores w
     jobs = workers * JOBS_PER_WORKER if workers > 1 else 1
     # With `splits` given, one kernel serves all heights, so that a row's bits don't depend on it.
-    if height <= FEW_ROWS and splits is None:
-        kernel, transposed, rows = "plane_vec", False, height
-        step = 32 * step if along_k else _STREAMS
+    if quantized or (height <= FEW_ROWS and splits is None):
+        kernel, transposed = "quantized" if quantized else "plane_vec", False
+        rows = _even_piece(height, 2 * STRIP, 1)
+        step = (DEEPEST if quantized else 32 * step) if along_k else _STREAMS
         shares = _ceil_div(jobs if along_k else workers, count)
         columns = _even_piece(width, min(_ceil_div(width, shares), 16 * _WIDEST), TILE)
     else:
@@ -79,9 +85,53 @@ def matmul(
     interleaved: bool,
     out_dtype: torch.dtype,
 ) -> Launch | None:
+    checks.expect("w", w, (*x.shape[:2], x.shape[3], out.shape[3]), x.dtype)
+    return _launch(out, x, w, bias, splits, interleaved)
+
+
+def quantized_matmul(
+    out: Tensor,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    splits: int | None,
+    interleaved: bool,
+    out_dtype: torch.dtype,
+    nibbles: int,
+    program: str,
+    captures: Sequence[Tensor],
+) -> Launch | None:
+    length, width = x.shape[3], out.shape[3]
+    checks.expect("w", w, (*x.shape[:2], length / 2 if nibbles else length, width))  # type: ignore[arg-type]
+    for capture in captures:
+        checks.expect("a capture", capture, capture.shape)
+    w = w if 1 in w.stride()[2:] else w.contiguous()
+    layout = Layout(w.dtype, nibbles, w.stride(2) == 1)
+    code = compiled(program, layout, tuple(t.dim() for t in captures))
+    words: list[Any] = [
+        code.addresses["multiply"],
+        *[0] * (Word.BATCH - 1),
+        *x.shape[:2],
+        width,
+        length,
+    ]
+    for t in (*captures, w):
+        words += (t, *t.shape, *t.stride())
+    return _launch(out, x, w, bias, splits, interleaved, code, words)
+
+
+def _launch(
+    out: Tensor,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    splits: int | None,
+    interleaved: bool,
+    code: Any = None,
+    program: Sequence[Any] = (),
+) -> Launch | None:
     dtype, (batch, heads, height, length), width = x.dtype, x.shape, out.shape[3]
-    checks.floating(dtype, out_dtype)
-    checks.expect("w", w, (batch, heads, length, width), dtype)
+    checks.floating(dtype, out_dtype := out.dtype)
     if splits is not None and splits < 1:
         raise ValueError(f"splits must be at least 1, got {splits}")
     result = out
@@ -91,15 +141,15 @@ def matmul(
     if bias is not None:
         checks.expect("bias", bias, out.shape)
     workers = workers_for(batch * heads * (height + FEW_ROWS) * length * width)
-    plan = _plan(x, w, splits, interleaved, workers)
+    plan = _plan(x, w, splits, interleaved, workers, quantized=bool(program))
     size = plan.rows * plan.columns
     parts = relay(plan.boxes, plan.runs, size, wide(dtype)) if plan.boxes else (0, 0, plan.runs)
     operands = (*view(w, w.mT), *view(x, x.mT)) if plan.transposed else (*view(x), *view(w))
     call = [
         *operands, *view(result), *view(bias), *parts,
-        plan.transposed, plan.rows, plan.columns, plan.step, interleaved,
+        plan.transposed, plan.rows, plan.columns, plan.step, interleaved, *program,
     ]  # fmt: skip
-    launch = Launch(load(plan.kernel, dtype, result.dtype), workers, call)
+    launch = Launch(load(plan.kernel, dtype, result.dtype), workers, call, code)
     if result is out:
         return launch
     launch()

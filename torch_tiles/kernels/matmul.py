@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+
 import torch
 
 from torch_tiles.kernels import matmul_tiles
-from torch_tiles.kernels.plan import Operand, Plan, ceil_div, hint, known, optional
-from torch_tiles.tile.matmul import MatmulSettings, matmul
+from torch_tiles.kernels.plan import Given, Operand, Plan, ceil_div, hint, known, optional
+from torch_tiles.score import dequantization
+from torch_tiles.score.triton_source import generate
+from torch_tiles.tile.matmul import MatmulSettings, matmul, quantized_matmul
 
 # Folding is faster, but keeps every run's part. Past this many elements, runs take turns instead.
 MOST_FOLDED = 1 << 22
@@ -20,7 +25,10 @@ def plan_matmul(
     bias: Operand | None,
     splits: int | None,
     interleaved: bool,
-    *_: object,
+    out_dtype: torch.dtype,
+    nibbles: int = 0,
+    program: str = "",
+    captures: tuple[Operand, ...] = (),
 ) -> None:
     *lead, height, length = x.sizes
     width, matrices = w.sizes[3], lead[0] * lead[1]
@@ -32,6 +40,7 @@ def plan_matmul(
         hint(length),
         x.dtype.itemsize,
         hint(w.strides[2]) == 1,
+        4 if nibbles else 8 * w.dtype.itemsize,
     )
     tiles = plan.choose("matmul", matmul_tiles.candidates(plan.target, problem, splits))
     down = ceil_div(height, tiles.rows)
@@ -47,7 +56,20 @@ def plan_matmul(
         precision=plan.precision(x.dtype),
         eviction="evict_first" if hint(down) == 1 else "",
     )  # fmt: skip
+    body, args, generated = matmul, (x, w, optional(bias), relayed), None
+    if program:
+        root = dequantization.read(program)
+        value, factor = dequantization.factored(root)
+        if tiles.rows > 1 and x.dtype == torch.float16:  # unscaled, a weight may not fit in it
+            value, factor = dequantization.Factored(root)
+        generated = generate((("value", (value,)), ("factor", (factor,))))
+        group = math.gcd(dequantization.group_size(root), tiles.depth)
+        settings = dataclasses.replace(settings, nibbles=nibbles, group=group)
+        body, args = (
+            quantized_matmul,
+            (*args, Given(captures, (), generated.numbers, (width, length))),
+        )  # type: ignore[assignment]
     plan.launch(
-        matmul, (x, w, optional(bias), relayed), boxes * tiles.runs, outputs[0], settings,
+        body, args, boxes * tiles.runs, outputs[0], settings, generated,
         warps=tiles.warps, stages=tiles.stages,
     )  # fmt: skip

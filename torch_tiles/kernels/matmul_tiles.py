@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     length: int
     itemsize: int
     along_k: bool  # the weights are contiguous along K, as in `nn.Linear`
+    weight_bits: int = 16
 
 
 def candidates(target: Target, p: Problem, splits: int | None) -> list[Tiles]:
@@ -52,10 +53,11 @@ def _boxes(tiles: Tiles, p: Problem) -> int:
 
 
 def _by_lanes(p: Problem) -> Tiles:
+    narrower = max(16 // p.weight_bits, 1)  # so that each thread still loads 16 bytes at once
     if not p.along_k:
-        return Tiles(1, 64, 128, 1, stages=1)
-    depth = min(1024, power_of_two(p.length))
-    return Tiles(1, 1024 // depth, depth, 1, stages=1)
+        return Tiles(1, 64 * min(narrower, 2), 128, 1, stages=1)
+    depth = max(min(1024, power_of_two(p.length)), narrower)
+    return Tiles(1, 1024 * narrower // depth, depth, 1, stages=1)
 
 
 def _by_matrix_units(target: Target, p: Problem) -> Tiles:
@@ -77,8 +79,10 @@ def _by_matrix_units(target: Target, p: Problem) -> Tiles:
 
 
 def _fitted(tiles: Tiles, target: Target, p: Problem) -> Tiles:
-    depth = min(tiles.depth * 2 // p.itemsize, max(16, power_of_two(p.length)))
-    stage = (tiles.rows + tiles.columns) * depth * p.itemsize
+    depth = min(
+        tiles.depth * 2 // p.itemsize, max(32 if p.weight_bits == 4 else 16, power_of_two(p.length))
+    )
+    stage = (tiles.rows * p.itemsize + tiles.columns * max(p.itemsize, p.weight_bits // 8)) * depth
     reserved = 3 * stage // 2 if p.itemsize == 4 else 0  # float32 is held again, in three parts
     stages = (target.shared_bytes - reserved - 2048) // stage
     return tiles._replace(depth=depth, stages=max(1, min(tiles.stages, stages)))

@@ -23,6 +23,11 @@ def _matmul(x: Any, w: Any, *_: Any, **__: Any) -> int:
     return _product(x, w)
 
 
+@register_flop_formula(_ops.quantized_matmul)
+def _quantized_matmul(x: Any, w: Any, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * w[3]
+
+
 @register_flop_formula(_ops.scored_attention)
 def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
     return _product(query, key) + _product(query, value)

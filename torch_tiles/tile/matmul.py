@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from torch_tiles.tile import relay, views
-from torch_tiles.tile.views import View
+from torch_tiles.tile.dequantize import as_float, dequantize
+from torch_tiles.tile.views import At, Given, View
 
 
 @dataclass(frozen=True)
@@ -20,40 +21,82 @@ class MatmulSettings:
     ragged: bool  # K may end inside a tile
     precision: str
     eviction: str  # of the weights
+    nibbles: int = 0  # a `Nibbles`
+    group: int = 0  # of quantised weights, along K: it divides the depth
+
+
+@triton.jit
+def _read(
+    start: tl.tensor,
+    k: tl.tensor,
+    step: tl.tensor,
+    length: tl.tensor,
+    S: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> tl.tensor:
+    if S.ragged:
+        zero = tl.zeros([], tl.float32).to(start.dtype.element_ty)
+        tile = tl.load(start + k * step, k < length, zero, eviction_policy=EVICTION)
+    else:
+        tile = tl.load(start + k * step, eviction_policy=EVICTION)
+    return tile
+
+
+@triton.jit
+def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.rows == 1:
+        acc += tl.trans(a).to(tl.float32) * b.to(tl.float32)
+    else:
+        acc = tl.dot(a, b.to(a.dtype), acc, input_precision=S.precision)
+    return acc
 
 
 @triton.jit
 def _contract(
-    x: tl.tensor,
-    w: tl.tensor,
-    x_step: tl.tensor,
-    w_step: tl.tensor,
-    tiles: tl.tuple,
-    length: tl.tensor,
-    S: tl.constexpr,
+    x: View, w: View, at: At, tiles: tl.tuple, given: Given, PROGRAM: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    """Sum over `tiles`, a (start, stop, step). `x` and `w` point at the start of each vector."""
+    """Sum over `tiles`, a (start, stop, step). The views' data point at the start of each vector."""
+    PER_BYTE: tl.constexpr = 2 if S.nibbles else 1
+    STORED: tl.constexpr = S.depth // PER_BYTE
     # Lane-wise, each lane keeps its own sum; the lanes meet once, after the loop.
-    acc = tl.zeros([S.depth if S.rows == 1 else S.rows, S.columns], tl.float32)
+    acc = tl.zeros([STORED if S.rows == 1 else S.rows, S.columns], tl.float32)
     for tile in range(tiles[0], tiles[1], tiles[2]):
-        k = tile * S.depth + tl.arange(0, S.depth)
-        along = k[:, None] if S.rows == 1 else k[None, :]
-        if S.ragged:
-            a = tl.load(x + along * x_step, along < length, 0)
-            b = tl.load(w + k[:, None] * w_step, k[:, None] < length, 0, eviction_policy=S.eviction)
+        k = tile * S.depth + tl.arange(0, S.depth)[None, :]
+        stored_k = tile * STORED + tl.arange(0, STORED)[:, None]
+        a = _read(x.data, k, x.strides[3], x.sizes[3], S, "")
+        b = _read(w.data, stored_k, w.strides[2], w.sizes[2], S, S.eviction)
+        if PROGRAM is None:
+            acc = _add_product(acc, a, b, S)
         else:
-            a = tl.load(x + along * x_step)
-            b = tl.load(w + k[:, None] * w_step, eviction_policy=S.eviction)
-        if S.rows == 1:
-            acc += a.to(tl.float32) * b.to(tl.float32)
-        else:
-            acc = tl.dot(a, b, acc, input_precision=S.precision)
+            parts = tl.split(tl.reshape(a, [S.rows, STORED, 2])) if S.nibbles else (a,)
+            for i in tl.static_range(PER_BYTE):
+                stored = as_float(b, 4 * (i ^ (S.nibbles == 2)), 8 // PER_BYTE)
+                weights = dequantize(stored, at, tile * S.depth, i, given, PROGRAM, S)
+                if S.ragged:
+                    weights = tl.where(stored_k < w.sizes[2], weights, 0.0)
+                acc = _add_product(acc, parts[i], weights, S)
     return tl.sum(acc, 0, keep_dims=True) if S.rows == 1 else acc
 
 
 @triton.jit
 def matmul(x: View, w: View, bias: tl.tuple, relayed: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    """x[i, j] @ w[i, j] + bias. `bias` is (view,) and `relayed` (carry, counters), or empty."""
+    return quantized_matmul(x, w, bias, relayed, (), None, S)
+
+
+@triton.jit
+def quantized_matmul(
+    x: View,
+    w: View,
+    bias: tl.tuple,
+    relayed: tl.tuple,
+    given: Given,
+    PROGRAM: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """x[i, j] @ w[i, j] + bias. `bias` is (view,) and `relayed` (carry, counters), or empty.
+
+    Without a PROGRAM, the weights are used as they are stored.
+    """
     height, length, width = x.sizes[2], x.sizes[3], w.sizes[3]
     box, run = tl.program_id(0) // S.runs, tl.program_id(0) % S.runs
     if S.turns:
@@ -72,9 +115,12 @@ def matmul(x: View, w: View, bias: tl.tuple, relayed: tl.tuple, S: tl.constexpr)
         tiles = (run * share, tl.minimum(run * share + share, count), 1)
         holders = (count + share - 1) // share
     # Wrapping spares the loop a mask; the wrapped results are dropped.
-    x_start = views.locate(x, (i, j, rows % height))[0]
-    w_start = views.locate(w, (i, j, 0, columns % width))[0]
-    acc = _contract(x_start, w_start, x.strides[3], w.strides[2], tiles, length, S)
+    at = At(i, j, columns % width, 0)
+    x_start = View(views.locate(x, (i, j, rows % height))[0], x.sizes, x.strides)
+    w_start = View(views.locate(w, (i, j, 0, at.q))[0], w.sizes, w.strides)
+    acc = _contract(x_start, w_start, at, tiles, given, PROGRAM, S)
+    if PROGRAM is not None:
+        acc *= PROGRAM("factor", at, given, 0, 0)[0]
 
     wanted = (rows < height) & (columns < width)
     if S.runs > 1:

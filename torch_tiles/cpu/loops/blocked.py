@@ -12,7 +12,14 @@ import torch
 
 from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import add_to, as_wide, ceil_div, is_null
-from torch_tiles.cpu.loops.matrices import View, matrix_at, moved, store_rows, store_transposed
+from torch_tiles.cpu.loops.matrices import (
+    Matrix,
+    View,
+    matrix_at,
+    moved,
+    store_rows,
+    store_transposed,
+)
 from torch_tiles.cpu.loops.team import (
     Relay,
     Team,
@@ -43,6 +50,27 @@ class Call(NamedTuple):
     interleaved: int
 
 
+class Step(NamedTuple):
+    """A part of K, for one block of the matrix (i, j)."""
+
+    program: Pointer
+    i: int
+    j: int
+    top: int
+    left: int
+    k: int
+    rows: int
+    columns: int
+    depth: int
+    adds: bool  # to the sums of the steps before
+
+
+@loop
+def operands_of(call: Call, step: Step) -> tuple[Matrix, Matrix]:
+    a = matrix_at(call.a, step.i, step.j, step.top, step.k)
+    return a, matrix_at(call.b, step.i, step.j, step.k, step.left)
+
+
 def types_of_call(dtype: torch.dtype, out_dtype: torch.dtype) -> list[Any]:
     return [*[view_of(dtype)] * 2, *[view_of(out_dtype)] * 2, relay_of(wide(dtype))]
 
@@ -62,7 +90,7 @@ def _store(call: Call, sums: Pointer, place: tuple[int, ...], rows: int, columns
 
 
 def blocked_kernel(scratch_for: Callable[..., Any], multiply: Callable[..., None]) -> Any:
-    """`multiply(call, scratch, sums, a, b, rows, columns, depth, adds)` takes one step along K."""
+    """`multiply(call, scratch, sums, step)` takes one `Step`."""
 
     @loop
     def kernel(call: Call, program: Pointer, team: Team) -> None:
@@ -89,9 +117,9 @@ def blocked_kernel(scratch_for: Callable[..., Any], multiply: Callable[..., None
                     start, jump = tiles * run // relay.runs * TILE, call.step
                     stop = min(tiles * (run + 1) // relay.runs * TILE, length)
                 for k in range(start, stop, jump):
-                    a, b = matrix_at(call.a, i, j, top, k), matrix_at(call.b, i, j, k, left)
                     depth = min(call.step, stop - k)
-                    multiply(call, scratch, sums, a, b, rows, columns, depth, k != start)
+                    step = Step(program, i, j, top, left, k, rows, columns, depth, k != start)
+                    multiply(call, scratch, sums, step)
                 if run and not shared:
                     add_to(own, sums, size)
             if arrives_last(relay, box):

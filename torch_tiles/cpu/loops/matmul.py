@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torch_tiles.cpu.loops.blocked import Call, blocked_kernel, types_of_call
+from torch_tiles.cpu.loops.blocked import Call, Step, blocked_kernel, operands_of, types_of_call
 from torch_tiles.cpu.loops.bridge import loop, vector_code
 from torch_tiles.cpu.loops.lanes import as_operand, ceil_div, null, padded, viewed_like
 from torch_tiles.cpu.loops.matrices import (
@@ -43,10 +43,8 @@ def _scratch_for(call: Call, team: Team) -> tuple[Matrix, Pointer]:
 
 
 @loop
-def _multiply(
-    call: Call, scratch: tuple[Matrix, Pointer], sums: Pointer, a: Matrix, b: Matrix,
-    rows: int, columns: int, depth: int, adds: bool,
-) -> None:  # fmt: skip
+def _multiply(call: Call, scratch: tuple[Matrix, Pointer], sums: Pointer, step: Step) -> None:
+    (a, b), (rows, columns, depth, adds) = operands_of(call, step), step[6:]
     left, panel = scratch
     each = per_word(panel)
     is_operand = _multiplies(a.data) and a.column_stride == 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch_tiles.cpu.loops.blocked import Call, blocked_kernel, types_of_call
+from torch_tiles.cpu.loops.blocked import Call, Step, blocked_kernel, operands_of, types_of_call
 from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import as_operand, null, padded
 from torch_tiles.cpu.loops.matrices import (
@@ -28,10 +28,8 @@ def _scratch_for(call: Call, team: Team) -> tuple[Pointer, Pointer]:
 
 
 @loop
-def _multiply(
-    call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, a: Matrix, b: Matrix,
-    rows: int, columns: int, depth: int, adds: bool,
-) -> None:  # fmt: skip
+def _multiply(call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, step: Step) -> None:
+    (a, b), (rows, columns, depth, adds) = operands_of(call, step), step[6:]
     wide, room = scratch
     operand, stride = as_operand(wide, a.data), padded(depth, wide)
     if b.row_stride == 1:

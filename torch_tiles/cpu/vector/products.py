@@ -6,8 +6,8 @@ An *operand* is float32 or float64, or, where the processor has a bfloat16 dot p
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -20,7 +20,7 @@ from torch_tiles.score.expr import wide
 
 PAIRS = torch.int32
 _TALLEST = 8  # sums in flight that keep two multiply-add units busy; each row takes a pointer too
-_DOT_COLUMNS = 4
+DOT_COLUMNS = 4
 
 
 class _BFloat(ir.Type):
@@ -85,7 +85,7 @@ def product(
     a: Pointer,
     a_stride: Value,
     a_step: Value,
-    b: Pointer,
+    b: Pointer | Callable[[Value, Value], Value],
     b_stride: Value,
     rows: Value,
     columns: Value,
@@ -99,6 +99,7 @@ def product(
 
     If `adds`, the old c is added, times `kept[j]` unless that is null. An element of `a` is
     broadcast, so it may have any strides. Each element's sum runs in the order of d.
+    `b` may be a function that gives the vector at (d, j).
     For operands that come from memory: what lies `b_ahead` of each vector of `b` is prefetched,
     and if it `streams_a`, the rows of `a` that come next.
     """
@@ -108,10 +109,10 @@ def product(
         for top, height in _in_pieces(rows, _descending(min(tallest * widest // width, _TALLEST))):
             sums = [[Variable(constant(0, c.dtype, lanes)) for _ in starts] for _ in range(height)]
             for d in steps(0, depth):
-                row_of_b = [b + d * b_stride + starts[0] + j * lanes for j in range(width)]
-                across = [place.load(lanes) for place in row_of_b]
-                for place in row_of_b[:: _per_line(b, lanes)] if b_ahead is not None else ():
-                    (place + b_ahead).prefetch(level=2)
+                if isinstance(b, Pointer):
+                    across = _row_of(b + d * b_stride + starts[0], width, lanes, b_ahead)
+                else:
+                    across = [b(d, start) for start in starts]
                 down = a + top * a_stride + d * a_step
                 if streams_a:
                     (down + ((d & _TALLEST - 1) + height) * a_stride).prefetch()
@@ -130,8 +131,13 @@ def product(
                     target.store(total.value)
 
 
-def _per_line(source: Pointer, lanes: int) -> int:
-    return max(1, LINE_BYTES // (lanes * source.dtype.itemsize))
+def _row_of(source: Pointer, vectors: int, lanes: int, ahead: Value | None) -> list[Value]:
+    places = [source + j * lanes for j in range(vectors)]
+    found = [place.load(lanes) for place in places]
+    per_line = max(1, LINE_BYTES // (lanes * source.dtype.itemsize))
+    for place in places[::per_line] if ahead is not None else ():
+        (place + ahead).prefetch(level=2)
+    return found
 
 
 def _factors(kept: Pointer, start: Value, lanes: int) -> Value:
@@ -155,37 +161,67 @@ def plane_vec_product(
     adds: Value,
     b_ahead: Value,
 ) -> None:
-    """c[i, j] = sum over d of a[i, d] * b[j, d]. Each lane sums its own slice of d.
+    """`dot_columns` with b[j, d], read in place in its own dtype. What lies `b_ahead` of it is
+    prefetched."""
 
-    `a` is an operand, padded with zeros. `b` is read in place, in its own dtype. Up to three
-    columns of `c` past the last are overwritten. What lies `b_ahead` of `b` is prefetched.
+    def open_column(j: Value) -> Column:
+        def read(d: Value, count: Value | None) -> list[Value]:
+            (b + (j * b_stride + d + b_ahead)).prefetch(level=2)
+            return [load_words(b + (j * b_stride + d), a.dtype, count)]
+
+        return Column(read, lambda total: total)
+
+    span = here.processor.lanes(c.dtype) * per_word(a.dtype)
+    dot_columns(c, c_stride, a, a_stride, rows, columns, depth, adds, span, open_column)
+
+
+class Column(NamedTuple):
+    # (d, how many are left if that is less than a span) -> operand vectors, zero past the end
+    read: Callable[[Value, Value | None], list[Value]]
+    finish: Callable[[Value], Value]  # of each lane's sum
+
+
+def dot_columns(
+    c: Pointer,
+    c_stride: Value,
+    a: Pointer,
+    a_stride: Value,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    adds: Value,
+    span: int,
+    open_column: Callable[[Value], Column],
+) -> None:
+    """c[i, j] = sum over d of a[i, d] * column j at d. Each lane sums its own slice of d.
+
+    `a` is an operand, padded with zeros to whole spans. Up to three columns of `c` past the last
+    are overwritten.
     """
-    lanes, each = here.processor.lanes(c.dtype), per_word(a.dtype)
-    whole = depth / (lanes * each) * lanes  # in words
-    for left in steps(0, columns, _DOT_COLUMNS):
-        weights = [b + smaller(left + j, columns - 1) * b_stride for j in range(_DOT_COLUMNS)]
+    lanes, whole = here.processor.lanes(c.dtype), depth / span * span
+    for left in steps(0, columns, DOT_COLUMNS):
+        weights = [open_column(smaller(left + j, columns - 1)) for j in range(DOT_COLUMNS)]
         for top, height in _in_pieces(rows, _descending(here.processor.registers // 8)):
             sums = [[Variable(constant(0, c.dtype, lanes)) for _ in weights] for _ in range(height)]
             inputs = [a + (top + i) * a_stride for i in range(height)]
-            for word in steps(0, whole, lanes):
-                _add_slice(sums, inputs, weights, word, None)
-                for column in weights:
-                    (column + word * each + b_ahead).prefetch(level=2)
-            with when(whole * each < depth):
-                _add_slice(sums, inputs, weights, whole, depth - whole * each)
+            for d in steps(0, whole, span):
+                _add_slice(sums, inputs, weights, d, None)
+            with when(whole < depth):
+                _add_slice(sums, inputs, weights, whole, depth - whole)
             for i, row in enumerate(sums):
-                _store_sums(c + (top + i) * c_stride + left, [x.value for x in row], adds)
+                totals = [column.finish(x.value) for x, column in zip(row, weights)]
+                _store_sums(c + (top + i) * c_stride + left, totals, adds)
 
 
 def _add_slice(
-    sums: list[list[Variable]], a: list[Pointer], b: list[Pointer], word: Value, count: Any
+    sums: list[list[Variable]], a: list[Pointer], b: list[Column], d: Value, count: Value | None
 ) -> None:
-    dtype = a[0].dtype
-    columns = [load_words(column + word * per_word(dtype), dtype, count) for column in b]
-    for row, source in zip(sums, a):
-        x = (source + word).load(columns[0].lanes)
-        for total, column in zip(row, columns):
-            total.value = _multiply_add(x, column, total.value)
+    word = d >> (per_word(a[0].dtype) - 1)
+    for j, column in enumerate(b):
+        for i, weights in enumerate(column.read(d, count)):
+            for row, source in zip(sums, a):
+                x = (source + (word + i * weights.lanes)).load(weights.lanes)
+                row[j].value = _multiply_add(x, weights, row[j].value)
 
 
 def _store_sums(target: Pointer, vectors: list[Value], adds: Value) -> None:
