@@ -23,6 +23,7 @@ from benchmarks import (
     model_cases,
     op_cases,
     padding_cases,
+    quantized_cases,
     tables,
     workflow_cases,
 )
@@ -88,6 +89,7 @@ def main() -> int:
             attention_cases,
             model_cases,
             padding_cases,
+            quantized_cases,
             workflow_cases,
             compile_cases,
         )

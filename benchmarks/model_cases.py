@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -79,7 +79,9 @@ class _LastStates(torch.nn.Module):
         return self.model(tokens, attention_mask=mask).last_hidden_state
 
 
-def generation(new_tokens: int) -> Contest:
+def generation(
+    new_tokens: int, cache: int = 2048, prepare: Callable[[Any], None] = lambda model: None
+) -> Contest:
     """Pretrained, so it needs a download. Every contender must produce eager's tokens."""
     import transformers
 
@@ -87,10 +89,11 @@ def generation(new_tokens: int) -> Contest:
     text = "The three most important things to know about attention are"
     prompt = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     options = dict(max_new_tokens=new_tokens, min_new_tokens=new_tokens, do_sample=False)
-    static = dict(cache_implementation="static", max_cache_len=2048, disable_compile=True)
+    static = dict(cache_implementation="static", max_cache_len=cache, disable_compile=True)
 
     def generator(backend: str | None) -> Any:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE).to(DEVICE)
+        prepare(model)
         if backend:
             model.forward = torch.compile(model.forward, backend=backend, dynamic=False)
         return partial(model.generate, **options, **static)

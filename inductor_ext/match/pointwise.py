@@ -107,6 +107,13 @@ def _hardtanh(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
     return where(x <= low, low, where(x >= high, high, x))
 
 
+def _power_of_two(bits: Expr) -> Expr:
+    fits = bits.is_const and not bits.dtype.is_floating_point
+    if not fits or not 0 <= bits.value < torch.iinfo(bits.dtype).bits - 1:
+        raise Unsupported("a shift by anything but a small constant")
+    return E.const(1 << bits.value, bits.dtype)
+
+
 _OURS_ALONE = ("floordiv", "mod", "shift", "and", "or", "xor", "not")  # not names of ATen's ops
 # Operands arrive in the schema's order, all in the dtype that the op computes in.
 _RULES: dict[str, Callable[..., Expr]] = {
@@ -165,6 +172,8 @@ _RULES: dict[str, Callable[..., Expr]] = {
         for kind in ("bitwise", "logical")
         for name in ("and", "or", "xor", "not")
     },
+    **dict.fromkeys(("rshift", "bitwise_right_shift"), lambda x, n: x // _power_of_two(n)),
+    **dict.fromkeys(("lshift", "bitwise_left_shift"), lambda x, n: x * _power_of_two(n)),
 }
 _TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isneginf"}
 _SELECTS = {

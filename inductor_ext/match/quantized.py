@@ -21,7 +21,6 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import DTYPE_NAMES, Program
 
 _FARTHEST = 40  # steps
-_WEIGHT = -1  # the slot that stands for the stored weight until all is read
 _SMOOTH = {"add", "sub", "mul", "div", "cast"}
 
 
@@ -54,10 +53,9 @@ class _Chain:
         sizes = map(compat.specialized, weight.shape)
         layout = [(Axis(n),) for n in sizes]
         self.columns, self.depth = layout if transposed else layout[::-1]
-        self.stored: tuple[Node, Layout] | None = None
-        self.leaves: list[tuple[Node, Layout]] = []
+        self.leaves: list[tuple[Value, Layout]] = []  # by slot
         self.nibbles, self._pair = Nibbles.NONE, axes.fresh(1)
-        self._element = functools.cache(self._follow)
+        self._element = functools.cache(self._follow_or_load)
         self.root = self._element(weight, tuple(layout), user, 0)
 
     def _starts_narrow(self, weight: Value, user: Node) -> bool:
@@ -77,6 +75,21 @@ class _Chain:
             dtype in STORED_DTYPES and dtype != self.dtype and dtype.itemsize <= self.dtype.itemsize
         )
 
+    def _follow_or_load(
+        self, value: Value, layout: tuple[Dim, ...], reader: Node, depth: int
+    ) -> Expr:
+        state = self.nibbles, self._pair
+        try:
+            return self._follow(value, layout, reader, depth)
+        except Unsupported:
+            self.nibbles, self._pair = state
+            if not value.is_result or self.reader.writes.is_written(value.fake):
+                raise
+        if (value, [*layout]) not in self.leaves:
+            self.leaves.append((value, [*layout]))
+        dtype = value.dtype if value.dtype in DTYPE_NAMES else torch.float32
+        return E.cast(E.load(self.leaves.index((value, [*layout])), (), dtype), E.wide(dtype))
+
     def _follow(self, value: Value, layout: tuple[Dim, ...], reader: Node, depth: int) -> Expr:
         step = self.reader.source(value, reader) if depth < _FARTHEST else None
 
@@ -94,35 +107,28 @@ class _Chain:
         stays = step and all(x.fake.device == value.fake.device for x in step.inputs)
         if step and stays and pointwise.is_pointwise(step) and value.dtype in DTYPE_NAMES:
             return pointwise.translate(step, lambda x: operand(x, [*layout]))
-        return self._leaf(value, [*layout])
+        raise Unsupported("an opaque tensor")
 
-    def _leaf(self, value: Value, layout: Layout) -> Expr:
-        if not value.is_result or self.reader.writes.is_written(value.fake):
-            raise Unsupported("a tensor that is not at hand")
+    def _stored_in(self, *roots: Expr) -> Expr:
+        """The load of the one tensor that has an element for each weight, or each pair."""
         everything = set(axes.leaves(self.columns, self.depth)) - set(self._pair)
-        if set(axes.leaves(*layout)) != everything:
-            if value.dtype not in DTYPE_NAMES:
-                raise Unsupported("a scale that no program reads")
-            self.leaves.append((value.node, layout))
-            return E.cast(E.load(len(self.leaves) - 1, (), value.dtype), E.wide(value.dtype))
-        place = value.node, [axes.leaves(dim) for dim in layout]
-        known = self.stored and (self.stored[0], [axes.leaves(dim) for dim in self.stored[1]])
-        if not self._is_narrow(value.dtype) or known not in (None, place):
-            raise Unsupported("more than one matrix is read")
-        self.stored = value.node, layout
-        return E.load(_WEIGHT, (), torch.float32 if value.dtype.is_floating_point else value.dtype)
+        loads = [e for e in E.walk(*roots) if e.op == "load"]
+        whole = [e for e in loads if everything <= set(axes.leaves(*self.leaves[e.value][1]))]
+        if len(whole) != 1 or not self._is_narrow(self.leaves[whole[0].value][0].dtype):
+            raise Unsupported("no single narrow matrix")
+        return whole[0]
 
     def _unpacked(self, step: Step, layout: Layout, operand: Any) -> Expr:
         """Two functions of a byte, side by side along K, that are one function of each half."""
         pair = axes.leaves(layout.pop(step.args["dim"]))
-        if self._pair or self.stored or pair != axes.leaves(self.depth)[-1:]:
+        if self._pair or pair != axes.leaves(self.depth)[-1:]:
             raise Unsupported("a stack of something else")
         self._pair = pair
         first, second = (operand(x, layout) for x in step.first)
-        dtype = self.stored and self.reader.value(self.stored[0]).dtype
-        if dtype not in BYTES or E.slots_of(first) | E.slots_of(second) != {_WEIGHT}:
+        byte = self._stored_in(first, second)
+        if byte.dtype not in BYTES or E.slots_of(first) | E.slots_of(second) != {byte.value}:
             raise Unsupported("a stack of something else")
-        tables = [_of_each_byte(e, dtype) for e in (first, second)]
+        tables = [_of_each_byte(e, byte) for e in (first, second)]
         for nibbles, (low, high), e in [
             (Nibbles.LOW_FIRST, tables, first),
             (Nibbles.HIGH_FIRST, tables[::-1], second),
@@ -130,39 +136,43 @@ class _Chain:
             values = low[:16]
             if low == values * 16 and high == [x for x in values for _ in range(16)]:
                 self.nibbles = nibbles
-                return _plainly(e, values, dtype, step.output.dtype)
+                return _plainly(e, values, byte, step.output.dtype)
         raise Unsupported("a stack of something else")
 
     def result(self) -> Quantized:
-        if self.stored is None or "load" not in self.root.reads:
-            raise Unsupported("no narrow matrix")
-        captures, replacements = [], {}
-        for e in (e for e in E.walk(self.root) if e.op == "load"):
-            if e.value == _WEIGHT:
-                replacements[e] = E.cast(STORED, e.dtype)
-                continue
-            node, layout = self.leaves[e.value]
+        weight = self._stored_in(self.root)
+        (stored, stored_layout), captures = self.leaves[weight.value], list[Operand]()
+        if self._pair and not set(self._pair).isdisjoint(axes.leaves(*stored_layout)):
+            raise Unsupported("a stack of something else")
+        replacements = {weight: E.cast(STORED, weight.dtype)}
+        for e in (e for e in E.walk(self.root) if e.op == "load" and e is not weight):
+            value, layout = self.leaves[e.value]
+            if value.dtype not in DTYPE_NAMES:
+                raise Unsupported("a scale that no program reads")
             parts = [_outer_part(dim, layout) for dim in (self.columns, self.depth)]
             index = [
                 axis // (axes.size_of(dim) // axes.size_of(part)) if part else E.ZERO
                 for axis, dim, part in zip((E.Q, E.K), (self.columns, self.depth), parts)
             ]
             replacements[e] = E.load(len(captures), index, e.dtype)
-            captures.append(Operand(node, layout, parts))
-        root = self._simplified(E.cast(E.substitute(self.root, replacements), torch.float32))
+            captures.append(Operand(value.node, layout, parts))
+        root = E.cast(E.substitute(self.root, replacements), torch.float32)
+        root = self._simplified(root, stored.dtype)
         try:
             read(text := Program(root).text)
         except ValueError as error:
             raise Unsupported(str(error)) from None
         bytes_along_k = tuple(axis for axis in axes.leaves(self.depth) if axis not in self._pair)
         return Quantized(
-            Operand(*self.stored, [self.columns, bytes_along_k]), self.nibbles, text, captures
+            Operand(stored.node, stored_layout, [self.columns, bytes_along_k]),
+            self.nibbles,
+            text,
+            captures,
         )
 
-    def _simplified(self, root: Expr) -> Expr:
+    def _simplified(self, root: Expr, stored_dtype: torch.dtype) -> Expr:
         """Without the casts that change nothing, or no more than the product's own rounding."""
         is_smooth = all(e.op in _SMOOTH for e in E.walk(root) if e.args and "score" in e.reads)
-        stored_dtype = self.reader.value(self.stored[0]).dtype  # type: ignore[index]
 
         def simplified(e: Expr) -> Expr:
             if e.op != "cast" or not e.dtype.is_floating_point:
@@ -186,17 +196,17 @@ def _outer_part(dim: Dim, layout: Layout) -> Dim:
     return own[: max((i + 1 for i, axis in enumerate(own) if axis in used), default=0)]
 
 
-def _of_each_byte(e: Expr, dtype: torch.dtype) -> list[Any]:
+def _of_each_byte(e: Expr, byte: Expr) -> list[Any]:
     with _disable_current_modes():
-        every = torch.arange(256, device="cpu").to(dtype).view(1, 1, 1, -1)
+        every = torch.arange(256, device="cpu").to(byte.dtype).view(1, 1, 1, -1)
         box = Box.whole(every.shape, [], [], every.device)
-        of_byte = E.substitute(e, {E.load(_WEIGHT, (), dtype): E.cast(STORED, dtype)})
+        of_byte = E.substitute(e, {byte: E.cast(STORED, byte.dtype)})
         return evaluate(of_byte, box, score=every.float()).flatten().tolist()
 
 
-def _plainly(e: Expr, values: list[Any], stored: torch.dtype, wanted: torch.dtype) -> Expr:
+def _plainly(e: Expr, values: list[Any], byte: Expr, wanted: torch.dtype) -> Expr:
     """The function `e` of a byte's low half, which has these values, without its bit operations."""
-    nibbles = [n - 16 * (stored.is_signed and n > 7) for n in range(16)]
-    if values != [n + values[0] for n in nibbles]:
-        return E.rounded(e, wanted)
-    return E.rounded(E.cast(E.load(_WEIGHT, (), stored), torch.float32) + values[0], wanted)
+    nibbles = [n - 16 * (byte.dtype.is_signed and n > 7) for n in range(16)]
+    if values == [n + values[0] for n in nibbles]:
+        e = E.cast(byte, E.wide(wanted)) + values[0]
+    return E.rounded(e, wanted)

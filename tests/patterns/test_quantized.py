@@ -43,7 +43,7 @@ def unpacked(w, order=1):
 
 
 def written_later(x, w, s, z):
-    w = w.clone()
+    w = w.roll(1, 0)
     weights = w.float()
     w.zero_()
     return F.linear(x, weights) + w[:, 0]

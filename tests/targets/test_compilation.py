@@ -93,6 +93,32 @@ def test_the_other_kernels(arch, dtype):
     assert_fit(arch, targets.compile_kernels(arch, calls), 11)
 
 
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "dtype, bits, groups",
+    [(torch.int8, 8, 1), (torch.float8_e4m3fn, 8, 1), (torch.uint8, 4, 32)],
+    ids=str,
+)
+def test_quantised_weights_are_read_16_bytes_at_a_time(arch, dtype, bits, groups):
+    if dtype == torch.float8_e4m3fn and arch in ("sm80", "gfx942"):
+        pytest.skip("these have no e4m3")
+    weight, scales = empty(4096, 4096 * bits // 8, dtype=dtype).T, empty(4096, groups).T
+    quantization = dict(scales=scales, zero_points=scales if bits == 4 else None, bits=bits)
+    kernels = targets.compile_kernels(
+        arch,
+        lambda: [tiles.plane_vec_matmul(empty(n, 4096), weight, **quantization) for n in (1, 8)],
+    )
+    assert_fit(arch, kernels, 2)
+    for kernel in kernels if arch != "gfx942" else ():
+        weight_loads = re.findall(
+            r"(?:ld\.global\S*evict_first|cp\.async\.c[ag]).*", kernel.assembly
+        )
+        assert weight_loads and all(".v4.b32" in x or "0x10" in x for x in weight_loads)
+        assert kernel.spilled_bytes == 0 and not re.search(
+            r"ld\.global\S*\.[bsu]8", kernel.assembly
+        )
+
+
 @pytest.mark.smoke
 @pytest.mark.parametrize("side", [64, 4096], ids=["folding", "turns"])
 def test_the_relay_orders_memory_as_ptx_requires(side):

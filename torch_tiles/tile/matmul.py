@@ -43,9 +43,19 @@ def _read(
 
 
 @triton.jit
+def _by_parity(a: tl.tensor) -> tl.tuple:
+    """Its even and its odd positions along K, which in a single row runs down."""
+    if a.shape[1] == 1:
+        pairs = tl.reshape(a, [a.shape[0] // 2, 1, 2])
+    else:
+        pairs = tl.reshape(a, [a.shape[0], a.shape[1] // 2, 2])
+    return tl.split(pairs)
+
+
+@triton.jit
 def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.rows == 1:
-        acc += tl.trans(a).to(tl.float32) * b.to(tl.float32)
+        acc += a.to(tl.float32) * b.to(tl.float32)
     else:
         acc = tl.dot(a, b.to(a.dtype), acc, input_precision=S.precision)
     return acc
@@ -61,16 +71,17 @@ def _contract(
     # Lane-wise, each lane keeps its own sum; the lanes meet once, after the loop.
     acc = tl.zeros([STORED if S.rows == 1 else S.rows, S.columns], tl.float32)
     for tile in range(tiles[0], tiles[1], tiles[2]):
-        k = tile * S.depth + tl.arange(0, S.depth)[None, :]
+        k = tile * S.depth + tl.arange(0, S.depth)
+        k = k[:, None] if S.rows == 1 else k[None, :]
         stored_k = tile * STORED + tl.arange(0, STORED)[:, None]
         a = _read(x.data, k, x.strides[3], x.sizes[3], S, "")
         b = _read(w.data, stored_k, w.strides[2], w.sizes[2], S, S.eviction)
         if PROGRAM is None:
             acc = _add_product(acc, a, b, S)
         else:
-            parts = tl.split(tl.reshape(a, [S.rows, STORED, 2])) if S.nibbles else (a,)
+            parts = _by_parity(a) if S.nibbles else (a,)
             for i in tl.static_range(PER_BYTE):
-                stored = as_float(b, 4 * (i ^ (S.nibbles == 2)), 8 // PER_BYTE)
+                stored = as_float(b, 4 - 4 * i if S.nibbles == 2 else 4 * i, 8 // PER_BYTE)
                 weights = dequantize(stored, at, tile * S.depth, i, given, PROGRAM, S)
                 if S.ragged:
                     weights = tl.where(stored_k < w.sizes[2], weights, 0.0)

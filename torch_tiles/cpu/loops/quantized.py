@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch_tiles.cpu.loops.blocked import Call, Step, blocked_kernel, types_of_call
 from torch_tiles.cpu.loops.bridge import loop
-from torch_tiles.cpu.loops.lanes import fill, lanes_of, padded
-from torch_tiles.cpu.loops.matrices import matrix_at, pack_rows
+from torch_tiles.cpu.loops.lanes import ceil_div, fill, padded
+from torch_tiles.cpu.loops.matrices import matrix_at, pack_rows, stride_for
 from torch_tiles.cpu.loops.program import INNER, Box, run
 from torch_tiles.cpu.loops.team import Team, allocate
 from torch_tiles.cpu.vector.memory import Pointer
@@ -17,16 +17,17 @@ __all__ = ["Call", "kernel", "types_of_call"]
 @loop
 def _scratch_for(call: Call, team: Team) -> tuple[Pointer, Pointer]:
     wide = call.relay.parts
-    return allocate(team, wide, call.rows * (call.step + TILE)), allocate(team, team.shared, 4)
+    return allocate(team, wide, call.rows * (call.step + 2 * TILE)), allocate(team, team.shared, 4)
 
 
 @loop
 def _multiply(call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, step: Step) -> None:
     x, extra = scratch
-    stride = padded(step.depth, x) + lanes_of(x)  # the program takes two vectors at a time
+    filled = padded(step.depth, x)
+    stride = stride_for(ceil_div(step.depth, TILE) * TILE, x)
     pack_rows(x, stride, matrix_at(call.a, step.i, step.j, step.top, step.k), step.rows, step.depth)
-    for row in range(1, step.rows + 1):
-        fill(x + (row * stride - lanes_of(x)), 1, 0.0)
+    for row in range(step.rows):
+        fill(x + (row * stride + filled), stride - filled, 0.0)
     extra[0], extra[1], extra[2], extra[3] = step.rows, stride, step.adds, call.rows
     box = Box(step.i, step.j, step.left, step.columns, step.k, step.depth)
     run(step.program, INNER, box, x, sums, extra)

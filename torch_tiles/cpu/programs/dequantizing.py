@@ -8,6 +8,7 @@ The weights are the last capture.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,13 +16,13 @@ import torch
 from llvmlite import ir
 
 from torch_tiles.cpu.loader import Code
-from torch_tiles.cpu.processor import host
+from torch_tiles.cpu.processor import LINE_BYTES, host
 from torch_tiles.cpu.programs.frame import Frame, Inputs, Lanes
 from torch_tiles.cpu.programs.source import FUNCTION
 from torch_tiles.cpu.vector import narrow, products
 from torch_tiles.cpu.vector.control import steps
 from torch_tiles.cpu.vector.memory import Pointer, first_lanes
-from torch_tiles.cpu.vector.values import Value, constant, here, printing, smaller, where
+from torch_tiles.cpu.vector.values import Value, constant, here, larger, printing, smaller, where
 from torch_tiles.score import dequantization
 from torch_tiles.score import expr as E
 from torch_tiles.score.dequantization import STORED, Nibbles
@@ -29,6 +30,7 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.tile_states import TILE
 
 DEEPEST = 4096  # along K, in one call, if the weights are stored along K; if not, a tile
+_AHEAD = 16 << 10  # bytes of weights that are prefetched, which covers the wait for memory
 
 
 class Layout(NamedTuple):
@@ -108,7 +110,7 @@ class _AlongK(_Printer):
         for first, columns, sums in self.panels():
             products.dot_columns(
                 sums, constant(TILE, torch.int64), self.frame.source, self.x_stride, self.rows,
-                columns, self.depth, self.adds, 2 * self.lanes, functools.partial(self._open, first),
+                columns, self.depth, self.adds, TILE, functools.partial(self._open, first),
             )  # fmt: skip
 
     def _deal_inputs(self) -> None:
@@ -133,23 +135,37 @@ class _AlongK(_Printer):
         frame.first[E.Q] = first + column
         frame.counts[E.Q] = constant(1, torch.int64)
         fixed = {e: self._scalar(e) for e in self.parameters if "k" not in e.reads}
-        size = DEEPEST // (self.group or DEEPEST) + 4 * self.lanes
+        size = DEEPEST // (self.group or DEEPEST) + 2 * TILE
         tables = {e: Pointer.on_stack(e.held_as, size) for e in self.parameters if e not in fixed}
         for lanes in frame.vectors([*tables], E.K) if tables else ():
             for table, found in zip(tables.values(), lanes.at(constant(0, torch.int64))):
                 (table + lanes.offset).store(found)
         factor = self._scalar(self.factor)
 
+        ahead, packs = self._ahead(), int(bool(self.layout.nibbles))
+
         def read(k: Value, count: Value | None) -> list[Value]:
-            place = weights + (k >> bool(self.layout.nibbles))
-            (place + products.DOT_COLUMNS * self.strides[1]).prefetch(level=2)
-            found = self._two_vectors(place, k, count, fixed, tables)
-            if count is None:
-                return found
-            counts = [count >> 1] * 2 if self.layout.nibbles else [count, count - self.lanes]
-            return [where(first_lanes(n, self.lanes), x, 0.0) for x, n in zip(found, counts)]
+            place, found = weights + (k >> packs), []
+            for line in range(0, (TILE >> packs) * place.dtype.itemsize, LINE_BYTES):
+                (place + (ahead + line // place.dtype.itemsize)).prefetch(level=2)
+            for i in range(0, TILE, 2 * self.lanes):
+                at, left = (
+                    k + (i - i % math.gcd(self.group, TILE)),
+                    None if count is None else count - i,
+                )
+                pair = self._two_vectors(place + (i >> packs), at, left, fixed, tables)
+                if left is not None:
+                    counts = [left >> 1] * 2 if packs else [left, left - self.lanes]
+                    pair = [where(first_lanes(n, self.lanes), x, 0.0) for x, n in zip(pair, counts)]
+                found += pair
+            return found
 
         return products.Column(read, lambda total: total * factor)
+
+    def _ahead(self) -> Value:
+        """To the same place in a later set of columns."""
+        stride = larger(products.DOT_COLUMNS * self.strides[1], 1)
+        return (_AHEAD // self.layout.dtype.itemsize + stride - 1) / stride * stride
 
     def _scalar(self, e: Any) -> Value:
         return Lanes(self.frame, [e], E.K, constant(0, torch.int64)).at(constant(0, torch.int64))[0]

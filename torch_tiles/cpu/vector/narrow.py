@@ -40,8 +40,8 @@ def load_vectors(source: Pointer, dtype: torch.dtype, vectors: int, count: Any) 
 
 
 def nibble(packed: Value, half: Any, signed: bool) -> Value:
-    shift = value_of(half, torch.int32) * 4
-    return packed << (28 - shift) >> 28 if signed else (packed >> shift) & 15
+    top = packed << (28 - value_of(half, torch.int32) * 4)
+    return top >> 28 if signed else top >> 28 & 15
 
 
 def has_lookup() -> bool:
