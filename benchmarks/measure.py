@@ -131,16 +131,16 @@ def measure(contest: Contest) -> dict[str, Any]:
 
 
 def ceilings() -> dict[str, float]:
-    """This machine's matmul rates, by dtype, and its copy bandwidth, each per second."""
+    """Per second: this machine's matmul rates, by dtype, and its bytes in a copy and a read."""
     side = 8192 if GPU else 2048
     a, source = randn(side, side), randn(1 << (28 if GPU else 26))
     half, copy = a.bfloat16(), torch.empty_like(source)
-    calls = {"bytes": lambda: copy.copy_(source)}
+    calls = {"bytes": lambda: copy.copy_(source), "read": lambda: (source.sum(), copy.sum())}
     if HAS_BFLOAT16:
         calls["bfloat16"] = lambda: half @ half
     if not GPU:  # oneDNN's, which may be twice as fast as `torch.mm`
         calls["float32"] = lambda: torch.ops.mkldnn._linear_pointwise(a, a, None, "none", [], "")
-    work = dict.fromkeys(calls, 2 * side**3) | {"bytes": 2 * source.numel() * DTYPE.itemsize}
+    work = dict.fromkeys(calls, 2 * side**3) | dict.fromkeys(("bytes", "read"), 2 * source.nbytes)
     return {name: work[name] / found["us"] * 1e6 for name, found in in_turns(calls, 1).items()}
 
 

@@ -7,7 +7,17 @@ from typing import Any
 
 from tabulate import tabulate
 
-_PEERS = ("eager", "stock", "stock max-autotune", "sdpa", "flex", "unsplit", "openvino")
+_PEERS = (
+    "eager",
+    "stock",
+    "stock max-autotune",
+    "sdpa",
+    "flex",
+    "unsplit",
+    "openvino",
+    "onnxruntime",
+    "keep",
+)
 _OP = "tiles eager op"
 
 
@@ -70,9 +80,9 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
         row["peak MB (stock)"] = f"{case['peak_mb']['tiles']} ({case['peak_mb']['stock']})"
     if work := next((name for name in ("flops", "bytes") if case[name]), None):
         best = min(times[name]["us"] for name in ("tiles", _OP) if name in times)
-        row["of ceiling"] = (
-            f"{case[work] / best * 1e6 / ceilings[case['dtype'] if work == 'flops' else work]:.0%}"
-        )
+        only_reads = case["group"] == "quantised op" and "read" in ceilings
+        ceiling = ceilings[case["dtype"] if work == "flops" else "read" if only_reads else work]
+        row["of ceiling"] = f"{case[work] / best * 1e6 / ceiling:.0%}"
     return row
 
 
@@ -80,10 +90,11 @@ def render(run: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     ceilings = dict(run["ceilings"])
     bandwidth = ceilings.pop("bytes") / 1e9
+    reading = f", a read at {ceilings.pop('read') / 1e9:.0f} GB/s" if "read" in ceilings else ""
     rates = " and ".join(f"{rate / 1e12:.3g} TFLOP/s in {name}" for name, rate in ceilings.items())
     parts = [
         f"{run['hardware']}; {run['dtype']}; {versions}; {run['date']}. "
-        f"Ceilings in this run: matmuls at {rates}, a copy at {bandwidth:.0f} GB/s."
+        f"Ceilings in this run: matmuls at {rates}, a copy at {bandwidth:.0f} GB/s{reading}."
     ]
     for group, cases in by_group(run).items():
         rows = [_row(case, run["ceilings"]) for case in cases]

@@ -79,6 +79,14 @@ def cases(device: torch.device, length: int) -> Iterator[Case]:
         torch_tiles.plane_vec_matmul: [(1, 2 * length), (2 * length, 2 * length)],
         torch_tiles.split_k_relay: [(64, 8 * length), (8 * length, 64)],
     }
+    stored = torch.randint(-128, 128, (2 * length, 2 * length), dtype=torch.int8, device=device).T
+    widened = functools.cache(stored.to)
+
+    def by_dense(x: Tensor) -> Tensor:
+        return x @ widened(x.dtype)
+
+    quantized = bind(torch_tiles.plane_vec_matmul, w=stored)
+    yield Case("int8 weights", quantized, by_dense, by_dense, [(1, 2 * length)])
     for ours, shapes in products.items():
         yield Case(ours.__name__, ours, torch.mm, torch.mm, shapes)  # type: ignore[arg-type]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -77,6 +78,8 @@ class PlannedOp:
         setting: Callable[[Tensor], Hashable],
     ) -> None:
         self._allocate, self._first_run, self._setting = allocate, first_run, setting
+        # For calls in compiled code whose layouts never change, each under a name of its own.
+        self.sites: dict[str, _Site] = collections.defaultdict(lambda: _Site(self, setting))
 
     def __call__(self, *args: Any) -> Any:
         tensors: list[Tensor] = []
@@ -92,3 +95,26 @@ class PlannedOp:
     def plan_of(self, *args: Any) -> OpPlan | None:
         """What an earlier call with such arguments left."""
         return cache.get((self, signature(args, []), self._setting(args[0])))
+
+
+class _Site:
+    """Keeps its plan, and so need not look at its arguments again."""
+
+    def __init__(self, op: PlannedOp, setting: Callable[[Tensor], Hashable]) -> None:
+        self._op, self._setting = op, setting
+        self._plans: dict[Hashable, tuple[OpPlan, list[tuple[int, int | None]]]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        if found := self._plans.get(setting := self._setting(args[0])):
+            (launch, layouts, container), places = found
+            outputs = launch([args[i] if j is None else args[i][j] for i, j in places], layouts)
+            return outputs[0] if container is Tensor else container(outputs)
+        outputs = self._op(*args)
+        if plan := self._op.plan_of(*args):
+            places = [
+                (i, None if x is arg else j)
+                for i, arg in enumerate(args)
+                for j, x in enumerate(tensors_in(arg))
+            ]
+            self._plans[setting] = plan, places
+        return outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import uuid
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ import sympy
 import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext import timing
@@ -99,11 +101,13 @@ def _emit(launch: Launch, nodes: dict[int, Any], device: torch.device) -> None:
 
 def _call_directly(op: Any, fallback: Any, args: Any) -> Any:
     """The route is known, and the dispatcher would take longer than a small kernel."""
-    earlier = len(V.graph.operations)
+    earlier, inputs = len(V.graph.operations), V.graph.current_node.all_input_nodes
+    is_static = not has_free_symbols([node.meta["val"] for node in inputs])
+    site = f".sites['{uuid.uuid4().hex}']" if is_static else ""
     results = fallback(*args)
     for operation in V.graph.operations[earlier:]:
         if isinstance(operation, ir.FallbackKernel) and operation.op_overload is op:
-            operation.set_python_kernel_name(f"torch.ops.{op}.on_cpu")
+            operation.set_python_kernel_name(f"torch.ops.{op}.on_cpu{site}")
     return results
 
 

@@ -64,8 +64,9 @@ def reads_only_shape(step: Step) -> bool:
 
 
 def operands(step: Step) -> list[tuple[str, Value]]:
-    """Its tensors, each with the name of the argument that holds it."""
-    listed = ((k, x) for k, arg in step.args.items() for x in _listed(arg))
+    """Its tensors, each with the name of the argument that holds it. Not an attention's tile map,
+    which only repeats its mask."""
+    listed = ((k, x) for k, arg in step.args.items() if k != "states" for x in _listed(arg))
     return [(name, x) for name, x in listed if isinstance(x, Value)]
 
 

@@ -13,6 +13,7 @@ from inductor_ext import compat
 from inductor_ext.match import calls, modes
 from inductor_ext.match.find import reason_for
 from inductor_ext.match.reader import Declined, Step
+from inductor_ext.match.state import example
 from inductor_ext.options import Options
 from inductor_ext.padding import masks
 from inductor_ext.padding.dataflow import Dataflow
@@ -99,7 +100,7 @@ def _obstacle(attention: Step, plan: Plan, cuda_graphs: bool) -> str | None:
         return None
     if cuda_graphs:
         return "a CUDA graph can't hold a number of rows that depends on the data"
-    passes = 3 if torch.is_grad_enabled() else 1
+    passes = 3 if example(attention.node)[0].requires_grad else 1
     if passes * plan.operations() < _FEWEST_OPERATIONS:
         return "the work is too small to repay waiting for the GPU to count the rows"
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ def rewrite_product(product: Product, emitter: Emitter, options: Options) -> Fus
         )
         assert x is not None and w is not None
         x, w = x.reshape(-1, x.shape[-1]), w.t() if product.transposes else w
-        fusion = _decide(Work(eager.dtype), x, options, lambda: vendor.blas_is_faster(x, w, bias))
+        fusion = _decide(Work(eager.dtype), x, options, partial(vendor.blas_is_faster, x, w, bias))
         x = x.view(*eager.shape[:-1], -1) if eager.dim() > 2 else x
         out = torch.ops.tiles.matmul.default(x, w, bias, None, False, eager.dtype).view(eager.shape)
     emitter.replace(product.node, out)
@@ -76,10 +77,14 @@ def _rewrite_quantized(
         )
         x = fetch(product.input).to(eager.dtype)
         x, w = x.reshape(1, 1, -1, x.shape[-1]), stored.t()[None, None]
-        bias = product.bias and fetch(product.bias).to(eager.dtype).expand(*x.shape[:3], w.shape[3])
+        bias = fetch(product.bias).to(eager.dtype) if product.bias else None
+        bias = bias if bias is None else bias.expand(*x.shape[:3], w.shape[3])
         args = x, w, bias, None, False, eager.dtype, found.nibbles.value, found.program, captures
         fusion = _decide(
-            quantized.work_of(*args), x, options, lambda: vendor.dequantizing_first_is_faster(*args)
+            quantized.work_of(*args),
+            x,
+            options,
+            partial(vendor.dequantizing_first_is_faster, *args),
         )
         out = quantized.quantized_matmul(*args).view(eager.shape)
     emitter.replace(product.node, out)

@@ -72,7 +72,8 @@ def inline_quantized_products(graph: Graph, outer: modes.Autocasts) -> None:
 def _inner_tensors(weight: Node) -> dict[str, Tensor]:
     """Of a frozen subclass that holds a narrow matrix. Empty for anything else."""
     x = example(weight)
-    if not is_traceable_wrapper_subclass(x) or x.requires_grad:
+    is_wrapper: bool = is_traceable_wrapper_subclass(x)
+    if not is_wrapper or x.requires_grad:
         return {}
     inner = {name: getattr(x, name) for name in x.__tensor_flatten__()[0]}
     if not all(map(is_plain, inner.values())):

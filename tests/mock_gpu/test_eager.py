@@ -13,7 +13,6 @@ from tests.mock_gpu.control import B200, SECOND_H100, T4, activity, empty, kinds
 from torch_tiles.kernels import counters
 from torch_tiles.ops.scored_attention import scored_attention
 
-
 pytestmark = pytest.mark.gpu
 
 

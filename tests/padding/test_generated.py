@@ -16,7 +16,7 @@ from tests.padding.harness import assert_matches, rewritten
 FIRST = int(os.environ.get("TILES_FIRST_SEED", 0))
 COUNT = int(os.environ.get("TILES_EXAMPLES", 30))
 # Equal sizes, so that an axis can't be told by its length.
-SHAPES = [(3, 10, 16), (8, 8, 8), (2, 4, 4), (1, 12, 8), (2, 70, 8)]
+SHAPES = [(3, 10, 16), (8, 8, 8), (2, 4, 4), (1, 12, 8), (2, 70, 8), (2, 270, 4)]
 
 
 def generate(rng):

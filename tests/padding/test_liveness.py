@@ -5,21 +5,22 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import INTERPRETING, arange, observe, randn
+from tests.helpers import DEVICE, INTERPRETING, arange, observe, randn
 from tests.padding import pieces
 from tests.padding.harness import assert_matches, rewritten, rows_multiplied
 from tests.padding.pieces import Model
 from tests.patterns.harness import assert_same
 
+pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="too small to be packed on a GPU")
 BATCH, LENGTH = 3, 10
 ALL = BATCH * LENGTH
 once = pytest.mark.once
 
 
-def checked(function, padding="auto", reference=None):
+def checked(function, padding="auto", reference=None, length=LENGTH):
     """The heights of its products under right padding, how many rows are real, and its site."""
     compiled, sites = rewritten(function, padding)
-    (h, w), masks = pieces.inputs(BATCH, LENGTH), pieces.masks(BATCH, LENGTH)
+    (h, w), masks = pieces.inputs(BATCH, length), pieces.masks(BATCH, length)
     for keep in masks:
         assert_matches(compiled, reference or function, (h, w, keep))
     with rows_multiplied() as heights:
@@ -36,6 +37,13 @@ def test_padded_keys_are_not_computed(name):
     # Past the last attention, only the rows that the head reads are left.
     assert heights[-2:] == [BATCH, BATCH] and len(heights) == 5
     assert heights[:3] == [real] * 3
+
+
+@once
+@pytest.mark.parametrize("name", ["causal sdpa", "stored square", "our op"])
+def test_a_tile_map_needs_no_rows(name):
+    heights, real, _ = checked(Model((name,), "mean pooling").run, length=300)
+    assert set(heights) == {real}
 
 
 @once

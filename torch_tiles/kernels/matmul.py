@@ -56,7 +56,8 @@ def plan_matmul(
         precision=plan.precision(x.dtype),
         eviction="evict_first" if hint(down) == 1 else "",
     )  # fmt: skip
-    body, args, generated = matmul, (x, w, optional(bias), relayed), None
+    body, generated = matmul, None
+    args: tuple[object, ...] = x, w, optional(bias), relayed
     if program:
         root = dequantization.read(program)
         value, factor = dequantization.factored(root)
@@ -65,10 +66,8 @@ def plan_matmul(
         generated = generate((("value", (value,)), ("factor", (factor,))))
         group = math.gcd(dequantization.group_size(root), tiles.depth)
         settings = dataclasses.replace(settings, nibbles=nibbles, group=group)
-        body, args = (
-            quantized_matmul,
-            (*args, Given(captures, (), generated.numbers, (width, length))),
-        )  # type: ignore[assignment]
+        body = quantized_matmul
+        args += (Given(captures, (), generated.numbers, (width, length)),)
     plan.launch(
         body, args, boxes * tiles.runs, outputs[0], settings, generated,
         warps=tiles.warps, stages=tiles.stages,

@@ -51,7 +51,7 @@ def split_k_relay(
     group_size: int | None = None,
     bits: int | None = None,
 ) -> Tensor:
-    """`a @ b + bias` in one launch, with K split into `splits` partial sums that are added in order.
+    """`a @ b + bias` in one launch, as `splits` partial sums along K that are added in order.
 
     With `splits` given, the bits of a row don't depend on the other rows. `b` may be quantised as
     for `plane_vec_matmul`.
@@ -70,7 +70,7 @@ def _check(
     names: str,
     *quantization: Any,
 ) -> tuple[Any, ...]:
-    (left, right), given = names, quantized.Format(*quantization)
+    left, right, given = names[0], names[1], quantized.Format(*quantization)
     checks.tensors(1, **{left: x})
     checks.tensor(right, w, (*STORED_DTYPES, torch.float64), x)
     checks.out_dtype(out_dtype)
@@ -163,10 +163,8 @@ def _in_full(x: Tensor, w: Tensor, nibbles: int, tables: list[Tensor]) -> tuple[
         else torch.float32
     )
     w = (unpacked(w, nibbles) if nibbles else w).to(dtype)
-    scales, *zero_points = [
-        t.to(dtype).repeat_interleave(w.shape[2] // t.shape[2], 2) for t in tables
-    ] or [1.0]
-    return x.to(dtype), (w - sum(zero_points)) * scales
+    spread = [t.to(dtype).repeat_interleave(w.shape[2] // t.shape[2], 2) for t in tables]
+    return x.to(dtype), (w - sum(spread[1:])) * spread[0] if spread else w
 
 
 _matmul = define_function(

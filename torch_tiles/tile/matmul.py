@@ -65,7 +65,7 @@ def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, S: tl.constexpr) ->
 def _contract(
     x: View, w: View, at: At, tiles: tl.tuple, given: Given, PROGRAM: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    """Sum over `tiles`, a (start, stop, step). The views' data point at the start of each vector."""
+    """Sum over `tiles`, a (start, stop, step). Each view points at its vectors' starts."""
     PER_BYTE: tl.constexpr = 2 if S.nibbles else 1
     STORED: tl.constexpr = S.depth // PER_BYTE
     # Lane-wise, each lane keeps its own sum; the lanes meet once, after the loop.

@@ -6,7 +6,6 @@ from torch_tiles.cpu.loops.blocked import Call, Step, blocked_kernel, operands_o
 from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import as_operand, null, padded
 from torch_tiles.cpu.loops.matrices import (
-    Matrix,
     in_place_or_packed,
     moved,
     pack_rows,

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from llvmlite import ir
@@ -25,7 +25,7 @@ from torch_tiles.cpu.vector.memory import Pointer, first_lanes
 from torch_tiles.cpu.vector.values import Value, constant, here, larger, printing, smaller, where
 from torch_tiles.score import dequantization
 from torch_tiles.score import expr as E
-from torch_tiles.score.dequantization import STORED, Nibbles
+from torch_tiles.score.dequantization import STORED, Factored, Nibbles
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.tile_states import TILE
 
@@ -65,7 +65,7 @@ class _Printer:
         if layout.along_k and self.group % (2 * self.lanes):
             self.group = 1  # a step of two vectors would span groups
         root = dequantization.by_group(root, self.group)
-        self.value, self.factor = dequantization.factored(root) if layout.along_k else (root, None)
+        self.value, self.factor = (dequantization.factored if layout.along_k else Factored)(root)
         self.parameters = dequantization.parameters(self.value)
 
         self.start, self.depth = frame.first[E.K], frame.counts[E.K]
@@ -167,7 +167,7 @@ class _AlongK(_Printer):
         stride = larger(products.DOT_COLUMNS * self.strides[1], 1)
         return (_AHEAD // self.layout.dtype.itemsize + stride - 1) / stride * stride
 
-    def _scalar(self, e: Any) -> Value:
+    def _scalar(self, e: Expr) -> Value:
         return Lanes(self.frame, [e], E.K, constant(0, torch.int64)).at(constant(0, torch.int64))[0]
 
     def _two_vectors(
@@ -211,8 +211,11 @@ class _AlongColumns(_Printer):
         frame, groups = self.frame, TILE // (self.group or TILE) + 2
         frame.first[E.Q], frame.counts[E.Q] = first, columns
         tables = {e: Pointer.on_stack(e.held_as, groups * TILE) for e in self.parameters}
-        for lanes in frame.vectors([*tables], E.Q) if tables else ():
-            for group in steps(0, frame.counts[E.K]):
+        # With the group as a number, a table is read along its columns.
+        roots = [E.substitute(e, {E.K: E.size(0)}) for e in tables]
+        for group in steps(0, frame.counts[E.K]) if tables else ():
+            frame.sizes = [frame.first[E.K] + group]
+            for lanes in frame.vectors(roots, E.Q):
                 for table, found in zip(tables.values(), lanes.at(group)):
                     (table + (group * TILE + lanes.offset)).store(found)
 
