@@ -44,9 +44,9 @@ sanitize() {  # without the caching allocator, which would hide reads past a ten
         --kernel-name kns=torch_tiles --kernel-name kns=triton_tem "$python" -m benchmarks.sanitize
 }
 
-values() { run_tests -m gpu tests/ops tests/test_backend.py; }
+values() { run_tests -m gpu tests/ops/test_{compiled_values,matmul}.py tests/test_backend.py; }
 headline() { run_benchmarks headline; }
-tests() { run_tests -m 'not gpu' tests/{ops,patterns,ecosystem} tests/test_{backend,training}.py; }
+tests() { run_tests --ignore-glob '*compiled_values*' tests/{ops,patterns,ecosystem} tests/test_*.py; }
 benchmarks() { run_benchmarks rest; }
 sanitizer() {
     sanitize racecheck > "$site/racecheck.log" 2>&1 &

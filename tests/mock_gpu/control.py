@@ -99,6 +99,7 @@ class Compiler:
     is_whole = False
 
     @classmethod
+    @functools.cache
     def shorten(cls):
         from triton.backends.nvidia.compiler import CUDABackend
 

@@ -19,7 +19,6 @@ from tests.mock_gpu.control import SECOND_H100, T4, activity, empty, kinds, peak
 from tests.patterns.harness import OPTIONS
 from tests.patterns.test_models import build
 
-
 pytestmark = pytest.mark.gpu
 
 

@@ -1,6 +1,7 @@
 """The ops, called eagerly."""
 
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -8,11 +9,11 @@ import pytest
 import torch
 
 import torch_tiles as tiles
+from inductor_ext.testing.targets import TARGETS
 from tests.helpers import observe
 from tests.mock_gpu.control import B200, SECOND_H100, T4, activity, empty, kinds, peak_bytes
-from torch_tiles.kernels import counters
+from torch_tiles.kernels import counters, target
 from torch_tiles.ops.scored_attention import scored_attention
-
 
 pytestmark = pytest.mark.gpu
 
@@ -146,3 +147,10 @@ def test_softmax_is_float32_under_autocast():
         with torch.autocast("cuda", torch.bfloat16):
             assert tiles.softmax(x).dtype == torch.float32
         assert tiles.softmax(x).dtype == torch.bfloat16
+
+
+def test_an_amd_card_is_known_by_its_architecture(monkeypatch):
+    card = types.SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    assert target._probe.__wrapped__(torch.device("cuda", 0)) == TARGETS["gfx942"]

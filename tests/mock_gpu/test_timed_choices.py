@@ -100,7 +100,7 @@ def decoding(q, k, v, position):
 
 def tuned_programs(position, dynamic=None):
     torch.compiler.reset()
-    options = OPTIONS | {"max_autotune": True, "force_disable_caches": True}
+    options = OPTIONS | {"max_autotune": True, "fx_graph_cache": False}
     function = torch.compile(decoding, backend="tiles", options=options, dynamic=dynamic)
     args = empty(1, 8, 1, 64), empty(1, 8, 32768, 64), empty(1, 8, 32768, 64), position
     function(*args)
@@ -139,3 +139,18 @@ def test_max_autotune_passes_over_a_plan_that_does_not_fit(monkeypatch):
 
     monkeypatch.setattr(timing, "device_microseconds", clock)
     assert tuned_programs(empty(1, dtype=torch.long)) == 8 * 16
+
+
+def test_max_autotune_times_a_plan_with_its_tile_list():
+    def f(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k, v, keep)
+
+    def programs(**options):
+        torch.compiler.reset()
+        function = torch.compile(f, backend="tiles", options=OPTIONS | options)
+        function(*args)
+        return activity(function, *args)[-1].programs
+
+    args = [empty(1, 8, n, 64) for n in (1, 4096, 4096)] + [empty(1, 4096, dtype=torch.bool)]
+    with control.costly_programs():
+        assert programs(max_autotune=True) < programs()

@@ -60,7 +60,7 @@ def test_gpu_sh_needs_only_the_tracked_files(tmp_path):
     done = subprocess.run([source / "benchmarks" / "gpu.sh", out, *steps], env=environment)
     logs = {step: (out / f"{step}.log").read_text() for step in steps}
     assert done.returncode == 0, "\n".join(log[-3000:] for log in logs.values())
-    assert "1 passed" in logs["values"] and "1 passed" in logs["tests"]
+    assert "1 passed" in logs["values"] and "2 passed" in logs["tests"]
     assert logs["sanitizer"].count("launched the templates") == 2
     (case,) = json.loads((out / "headline.json").read_text())["cases"]
     assert {"tiles", "stock"} <= set(case["device"])

@@ -22,6 +22,11 @@ def attend_with_all(q, k, v, bias, offsets, sinks):
     return tiles.attention(q, k, v, bias, **options)
 
 
+def linear(x, weight, bias):
+    """The CPU's kernel would convert a bias of another dtype, and then keeps no plan."""
+    return tiles.plane_vec_matmul(x, weight, checks.autocast(bias))
+
+
 def shaped(*shapes):
     return [randn(*shape, grad=True) for shape in shapes]
 
@@ -38,7 +43,7 @@ CALLS = {
     "dropout": lambda: (partial(tiles.attention, dropout_p=0.5), qkv(5, 9, 8, grad=True)),
     "softmax": lambda: (lambda x, bias: tiles.softmax(x, mask=bias), shaped((5, 9), (9,))),
     "softmax_tile": lambda: (step_with_a_mask, shaped((5, 9), (5,), (5,), (5, 9))),
-    "linear": lambda: (tiles.plane_vec_matmul, shaped((2, 3, 9), (9, 5), (5,))),
+    "linear": lambda: (linear, shaped((2, 3, 9), (9, 5), (5,))),
     "relay": lambda: (partial(tiles.split_k_relay, splits=2), shaped((3, 200), (200,))),
 }
 
