@@ -129,7 +129,7 @@ def _repeat(step: Step) -> Callable[[list[Tensor]], Tensor] | None:
     function, args, reads = step.function, step.args, step.reads
     if not reads:
         return lambda _: function(*args)
-    plan = implementations[function].plan_of(*args)
+    plan = implementations[function].plan_of(*args) if function in implementations else None
     return plan and (lambda tensors: plan.launch([tensors[i] for i in reads], plan.outputs)[0])
 
 
