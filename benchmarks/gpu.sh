@@ -32,7 +32,7 @@ in_time() { timeout -s INT -k 10 "$seconds" "$@"; }
 
 run_tests() {
     in_time "$python" -m pytest -v -n auto --maxprocesses 15 --dist worksteal --tb=short \
-        -p no:cacheprovider -k "${TESTS:-}" "$@"
+        --continue-on-collection-errors -p no:cacheprovider -k "${TESTS:-}" "$@"
 }
 
 run_benchmarks() {
@@ -46,7 +46,7 @@ sanitize() {  # without the caching allocator, which would hide reads past a ten
 
 values() { run_tests -m gpu tests/ops/test_{compiled_values,matmul}.py tests/test_backend.py; }
 headline() { run_benchmarks headline; }
-tests() { run_tests --ignore-glob '*compiled_values*' tests/{ops,patterns,ecosystem} tests/test_*.py; }
+tests() { run_tests --ignore=tests/{cpu,score,targets,ops/test_compiled_values.py} tests; }
 benchmarks() { run_benchmarks rest; }
 sanitizer() {
     sanitize racecheck > "$site/racecheck.log" 2>&1 &

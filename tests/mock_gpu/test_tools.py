@@ -44,9 +44,10 @@ def bare_python(folder):
 
 def test_gpu_sh_needs_only_the_tracked_files(tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
-    for name in ("benchmarks", "inductor_ext", "tests", "torch_tiles"):
+    for name in ("benchmarks", "docs", "inductor_ext", "tests", "torch_tiles"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "pyproject.toml", source)
+    for name in ("README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, source)
     script(tmp_path / "compute-sanitizer", FAKE_SANITIZER)
     environment = {
         k: x for k, x in os.environ.items() if not k.startswith(("PYTHONPATH", "PYTEST"))
