@@ -16,7 +16,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from benchmarks import attention_cases, compile_cases, measure, model_cases, op_cases, tables
+from benchmarks import (
+    attention_cases,
+    compile_cases,
+    measure,
+    model_cases,
+    op_cases,
+    padding_cases,
+    tables,
+    workflow_cases,
+)
 from benchmarks.case import DTYPE, GPU, Case
 
 # Without these, fresh large allocations fault in page by page, which slows only our peers.
@@ -74,7 +83,14 @@ def main() -> int:
     options = parser.parse_args()
     chosen = [
         case
-        for module in (op_cases, attention_cases, model_cases, compile_cases)
+        for module in (
+            op_cases,
+            attention_cases,
+            model_cases,
+            padding_cases,
+            workflow_cases,
+            compile_cases,
+        )
         for case in module.cases()
         if (case.quick or not options.quick)
         and options.part in (None, "headline" if is_headline(case) else "rest")

@@ -10,8 +10,10 @@ from torch.fx import GraphModule
 
 from inductor_ext import compat, lowering  # noqa: F401
 from inductor_ext.options import split_options
+from inductor_ext.padding.site import leave_out_padding
 from inductor_ext.passes import with_our_passes
 from inductor_ext.report import SiteReport
+from inductor_ext.report.recording import watched
 from inductor_ext.rewrite.graph import rewrite_graph
 
 
@@ -25,6 +27,7 @@ def compile_and_report(
     ours, inductor = split_options(options)
     patches = with_our_passes(compat.inductor_patches(mode, inductor))
     sites = rewrite_graph(graph, ours)
+    sites += leave_out_padding(graph, ours, patches)
     inner = compat.quick_stride_analysis()(compile_fx_inner)  # the backward compiles later
     return compile_fx(graph, example_inputs, inner, patches), sites
 
@@ -37,8 +40,8 @@ def compile_graph(
     options: dict[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    """The entry point behind `backend="tiles"`."""
-    return compile_and_report(graph, example_inputs, mode, options)[0]
+    """The entry point behind `backend="tiles"`, `enable` and `explain`."""
+    return watched(graph, *compile_and_report(graph, example_inputs, mode, options))
 
 
 compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -29,6 +29,9 @@ _ARITHMETIC = {
     sym.CleanDiv: operator.floordiv,
     sym.Mod: operator.mod,
     sym.PythonMod: operator.mod,
+    sym.FloatTrueDiv: operator.truediv,
+    sym.IntTrueDiv: operator.truediv,
+    sym.ToFloat: operator.add,  # of one operand, which is then passed as it is
     sym.Max: torch.sym_max,
     sym.Min: torch.sym_min,
 }
@@ -45,13 +48,17 @@ class Emitter(TorchFunctionMode):
         self._position: Node
         self._holders: dict[sympy.Expr, list[tuple[Node, int | None]]] = {}
         for node in graph.nodes:
-            x = example(node)
+            self.take_sizes_from(node)
+
+    def take_sizes_from(self, node: Node) -> None:
+        """Let emitted code use the symbolic sizes of this node's result."""
+        x = example(node)
+        with torch._C.DisableTorchFunction():
             # A tensor that is changed in place may have had another shape where it is asked.
             steady = isinstance(x, Tensor) and not (x.is_nested or x.is_inference() or x._version)
-            found = enumerate(x.shape) if steady else [(None, x)]
-            for dim, n in found:
-                if isinstance(n, _SYMBOLIC):
-                    self._holders.setdefault(n.node.expr, []).append((node, dim))
+        for dim, n in enumerate(x.shape) if steady else [(None, x)]:
+            if isinstance(n, _SYMBOLIC):
+                self._holders.setdefault(n.node.expr, []).append((node, dim))
 
     @contextlib.contextmanager
     def before(self, node: Node, training: bool) -> Iterator[None]:
@@ -139,8 +146,8 @@ class Emitter(TorchFunctionMode):
         return self._number(x.node.expr) if isinstance(x, _SYMBOLIC) else x
 
     def _number(self, expr: sympy.Expr) -> Any:
-        if expr.is_Integer:
-            return int(expr)
+        if expr.is_Integer or expr.is_Float:
+            return int(expr) if expr.is_Integer else float(expr)
         for holder in [expr, *self._holders]:  # later guards may have renamed a symbol
             for node, dim in self._holders.get(holder, ()):
                 value = example(node) if dim is None else example(node).shape[dim]
