@@ -193,7 +193,8 @@ def _first_is_faster(
 
     def results(function: Callable[..., Tensor], args: list[Tensor]) -> list[Tensor]:
         out = function(*args, **{k: 0.0 if k == "dropout_p" else x for k, x in options.items()})
-        return [out, *(torch.autograd.grad(out, args, out) if training else ())]
+        # Detached: a graph that lived on would tie the inputs to this stream, and break a capture.
+        return [out.detach(), *(torch.autograd.grad(out, args, out) if training else ())]
 
     def contest() -> bool:
         size = sum(math.prod(shape) for shape, _ in layouts) * dtype.itemsize
