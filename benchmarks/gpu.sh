@@ -32,7 +32,7 @@ in_time() { timeout -s INT -k 10 "$seconds" "$@"; }
 
 run_tests() {
     in_time "$python" -m pytest -v -n auto --maxprocesses 15 --dist worksteal --tb=short \
-        -p no:cacheprovider -k "${TESTS:-}" "$@"
+        --continue-on-collection-errors -p no:cacheprovider -k "${TESTS:-}" "$@"
 }
 
 run_benchmarks() {
@@ -44,9 +44,9 @@ sanitize() {  # without the caching allocator, which would hide reads past a ten
         --kernel-name kns=torch_tiles --kernel-name kns=triton_tem "$python" -m benchmarks.sanitize
 }
 
-values() { run_tests -m gpu tests/ops tests/test_backend.py; }
+values() { run_tests -m gpu tests/ops/test_{compiled_values,matmul}.py tests/test_backend.py; }
 headline() { run_benchmarks headline; }
-tests() { run_tests -m 'not gpu' tests/{ops,patterns,ecosystem} tests/test_{backend,training}.py; }
+tests() { run_tests --ignore=tests/{cpu,score,targets,ops/test_compiled_values.py} tests; }
 benchmarks() { run_benchmarks rest; }
 sanitizer() {
     sanitize racecheck > "$site/racecheck.log" 2>&1 &
