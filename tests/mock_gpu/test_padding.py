@@ -27,7 +27,12 @@ def run(batch, grad=False, **settings):
 
 
 @torch.enable_grad()
-def test_large_work_is_packed_with_one_wait():
+def test_large_work_is_packed_with_one_wait(monkeypatch):
+    def half_of_the_rows(live, nonzero=torch.Tensor.nonzero):
+        nonzero(live)  # it waits, but the mock has no values to count
+        return empty(len(live) // 2, 1, dtype=torch.int64)
+
+    monkeypatch.setattr(torch.Tensor, "nonzero", half_of_the_rows)
     site, asked = run(512, grad=True)
     assert site.fused and asked.count("wait") == 1 and "ours" in asked
 
