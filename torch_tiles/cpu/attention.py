@@ -56,6 +56,7 @@ def attention(
     sinks: Tensor | None,
     token_major: bool,
     for_backward: bool,
+    pages: Tensor | None = None,
 ) -> Launch:
     out, m, l = results
     batch, heads, height, length = shape = shape_of_scores(query, key, value)

@@ -22,7 +22,7 @@ def plan_tile_states(
     shape: tuple[int, ...],
 ) -> None:
     states = plan.of_any_layout(outputs[0])
-    state = state_of(parse(program).score)
+    state = state_of(parse(program).analysed)
     generated = generate((("state", (state,)),))
     rows = next(n for n in (1, 16, TILE) if n == TILE or known(shape[2] <= n))
     whole = any(e.op.startswith("tile_") and e.is_square for e in E.walk(state))

@@ -106,8 +106,11 @@ def define(
         i for i, arg in enumerate(op._schema.arguments) if isinstance(arg.type, torch.ListType)
     ]
 
+    defaults = tuple(arg.default_value for arg in op._schema.arguments)
+
     def mended(args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """AOTInductor's runtime passes None for an empty list."""
+        """The dispatcher drops trailing defaults, and AOTInductor passes None for an empty list."""
+        args += defaults[len(args) :]
         for i in lists:
             if args[i] is None:
                 args = (*args[:i], [], *args[i + 1 :])
@@ -121,12 +124,12 @@ def define(
         if forward_ad._current_level >= 0 or (
             torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
         ):
-            return recorded(*args)
+            return recorded(*mended(args))
         with torch._C._AutoDispatchBelowAutograd():
             return op(*mended(args))
 
     _library.impl(name, with_autograd, "Autograd")
-    _library.impl(name, recorded, _UNDER_TORCH_FUNC)
+    _library.impl(name, lambda *args: recorded(*mended(args)), _UNDER_TORCH_FUNC)
     return op
 
 

@@ -13,9 +13,11 @@ from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.kernels.alignment import guard_on_alignment
 from torch_tiles.kernels.plan import hint, is_empty, known
 from torch_tiles.kernels.target import target_of
+from torch_tiles.ops import checks
 from torch_tiles.ops.functions import Call, Step
 from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
 from torch_tiles.portable import attention as portable
+from torch_tiles.portable.pages import gathered, scattered
 from torch_tiles.routes import Route, Work, choose_route, machine_of
 from torch_tiles.score import expr as E
 from torch_tiles.score.evaluate import Box
@@ -46,8 +48,13 @@ def arrange_attention(
     sinks: Tensor | None,
     token_major: bool,
     share_map: Callable[[Callable[[], Tensor]], Tensor] = lambda make: make(),
+    pages: Tensor | None = None,
 ) -> Call:
     """`scored_attention`, after a tile map if it needs one. `share_map` may reuse one."""
+    length = length_of(key, pages)
+    route = choose_route(work_of(query, key, value), machine_of(query.device)).route
+    if pages is not None and route is Route.TRITON:  # which reads no such page, but can't raise
+        check_pages(pages, key)
     learning = [t.requires_grad and torch.is_grad_enabled() for t in (key, value, query, *captures)]
     if target_of(query.device):
         for x in (query, key, value):
@@ -55,40 +62,50 @@ def arrange_attention(
     steps = []
 
     def make_map() -> Tensor:
-        shape, detached = [*query.shape[:3], key.shape[2]], [t.detach() for t in captures]
+        shape, detached = [*query.shape[:3], length], [t.detach() for t in captures]
         if not all(isinstance(n, int) for n in shape[2:]):
             # PyTorch guards on whether a size is 1, and short inputs would then compile apart.
-            tiles = states_shape(program.score, tuple(shape))[2:]
+            tiles = states_shape(program.analysed, tuple(shape))[2:]
             shape += [n if isinstance(n, int) else torch.sym_max(n, 2) for n in tiles]
         args = query.detach(), program.text, detached, sizes, shape
         steps.append(Step(tile_states(*args), tile_states, args, [0, *range(3, 3 + len(captures))]))
         return steps[0].result
 
-    mapped = _needs_map(program.score, query, key, value, learns_keys=any(learning[:2]))
+    mapped = _needs_map(
+        program.analysed, route, query.shape[2], length, learns_keys=any(learning[:2])
+    )
     states = share_map(make_map) if mapped else None
     args = query, key, value, program.text, captures, sizes, states, sinks, token_major
-    return Call(scored_attention, (*args, any(learning)), tuple, steps)
+    return Call(scored_attention, (*args, any(learning), pages), tuple, steps)
 
 
 def attend(*args: Any, **kwargs: Any) -> Result:
     return arrange_attention(*args, **kwargs).run()
 
 
-def _needs_map(score: Expr, query: Tensor, key: Tensor, value: Tensor, learns_keys: bool) -> bool:
+def length_of(key: Tensor, pages: Tensor | None) -> int:
+    return key.shape[2] * (1 if pages is None else pages.shape[1])
+
+
+def check_pages(pages: Tensor, key: Tensor) -> None:
+    in_range = ((pages >= 0) & (pages < key.shape[0])).all()
+    checks.require(in_range, "page index out of range", pages)
+
+
+def _needs_map(score: Expr, route: Route, height: int, length: int, learns_keys: bool) -> bool:
     """Whether skipping tiles takes a map, rather than index arithmetic alone."""
-    route = choose_route(work_of(query, key, value), machine_of(query.device)).route
-    short = known(query.shape[2] <= _SHORT) and known(key.shape[2] <= _SHORT)
+    short = known(height <= _SHORT) and known(length <= _SHORT)
     if route is Route.PORTABLE or short or not masking_of(score).hides:
         return False
     if route is Route.CPU:  # a few rows look at their mask as quickly as a map could
-        return not key_span(score) and not known(query.shape[2] <= FEW_ROWS)
+        return not key_span(score) and not known(height <= FEW_ROWS)
     return not key_span(score) or (learns_keys and not query_span(score))
 
 
 def _allocate_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:
-    least = states_shape(parse(program).score, tuple(shape[:4]))
+    least = states_shape(parse(program).analysed, tuple(shape[:4]))
     _, heads, rows, columns = tiles = (*least[:2], *(shape[4:] or least[2:]))
     # With any other stride for a lone head, torch 2.11 guards on whether there is one tile.
     strides = heads * rows * columns, 0 if known(heads == 1) else rows * columns, columns, 1
@@ -99,7 +116,7 @@ def _portable_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:
     return portable.tile_states(
-        parse(program).score, Box.whole(shape[:4], captures, sizes, anchor.device)
+        parse(program).analysed, Box.whole(shape[:4], captures, sizes, anchor.device)
     )
 
 
@@ -120,11 +137,30 @@ tile_states = define(
 
 
 def _allocate(
-    query: Tensor, key: Tensor, value: Tensor, program: str, captures: Any, sizes: Any, *rest: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    program: str,
+    captures: Sequence[Tensor],
+    sizes: Sequence[int],
+    states: Tensor | None,
+    sinks: Tensor | None,
+    token_major: bool,
+    exact_state: bool = False,
+    pages: Tensor | None = None,
 ) -> Result:
     parse(program).check_inputs(captures, sizes, query.dtype)
+    if sinks is not None and not parse(program).normalises:
+        raise ValueError("sinks need a softmax, and this score program has none")
     batch, heads, height, _ = query.shape
-    width, token_major = value.shape[3], rest[2]
+    if pages is not None:
+        checks.tensor("pages", pages, (torch.int32, torch.int64), query)
+        if pages.dim() != 2 or pages.shape[0] != batch or key.shape[:3] != value.shape[:3]:
+            raise ValueError(
+                f"pages must be [{batch}, n], and key and value [pages, heads, page size, size]; "
+                f"got {list(pages.shape)}, {list(key.shape)} and {list(value.shape)}"
+            )
+    width = value.shape[3]
     if token_major:
         strides = (height * heads * width, width, heads * width, 1)
         out = query.new_empty_strided((batch, heads, height, width), strides)
@@ -134,8 +170,21 @@ def _allocate(
     return out, m, torch.empty_like(m)
 
 
+def _pages_in(args: Sequence[Any]) -> Tensor | None:
+    return args[10] if len(args) > 10 else None
+
+
+def _work(*args: Any) -> Work:
+    work = work_of(*args)
+    pages = _pages_in(args)
+    return (
+        work._replace(is_empty=True) if pages is not None or not parse(args[3]).normalises else work
+    )
+
+
 def _portable(*args: Any) -> Result:
     query, key, value, program, captures, sizes, _, sinks, *_ = args
+    key, value = (gathered(x, _pages_in(args)) for x in (key, value))
     return portable.attention(query, key, value, program, captures, sizes, sinks)
 
 
@@ -143,18 +192,20 @@ def _save(ctx: Any, args: Any, results: Result) -> list[Tensor | None]:
     query, key, value, ctx.program, captures, ctx.sizes, states, sinks, *_ = args
     ctx.mark_non_differentiable(results[1])  # m is a shift; l carries the gradient of the lse
     ctx.set_materialize_grads(False)
-    return [*results, query, key, value, states, sinks, *captures]
+    return [*results, query, key, value, states, sinks, _pages_in(args), *captures]
 
 
 def _backward(ctx: Any, d_out: Tensor | None, _: Any, d_l: Tensor | None) -> list[Any]:
-    out, m, l, query, key, value, states, sinks, *captures = ctx.saved_tensors
+    out, m, l, query, key, value, states, sinks, pages, *captures = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
     learned = [slot for slot, needed in enumerate(ctx.needs[4]) if needed]
     want_query, want_keys = ctx.needs[0], ctx.needs[1] or ctx.needs[2]
     *found, pull = scored_attention_backward(
-        d_out, d_l, out, m, l, query, key, value, ctx.program, captures, ctx.sizes, states,
-        learned, want_query, want_keys,
+        d_out, d_l, out, m, l, query, gathered(key, pages), gathered(value, pages), ctx.program,
+        captures, ctx.sizes, states, learned, want_query, want_keys,
     )  # fmt: skip
+    if want_keys:
+        found[1:3] = scattered(found[1], key, pages), scattered(found[2], value, pages)
     d_captures: list[Tensor | None] = [None] * len(captures)
     for slot, gradient in zip(learned, found[3:]):
         d_captures[slot] = gradient.to(captures[slot].dtype)
@@ -165,23 +216,25 @@ def _backward(ctx: Any, d_out: Tensor | None, _: Any, d_l: Tensor | None) -> lis
         d_total = d_total if d_l is None else d_total + d_l
         d_sinks = (weight * d_total).sum_to_size(sinks.shape).to(sinks.dtype)
     wanted = [gradient if needed else None for gradient, needed in zip(found, ctx.needs[:3])]
-    return [*wanted, None, d_captures, None, None, d_sinks, None, None]
+    return [*wanted, None, d_captures, None, None, d_sinks, None, None, None]
 
 
 def _vmap(op: Any, size: int, dims: Any, *args: Any) -> Any:
     by_batch = any("b" in root.reads for root in parse(args[3]).roots)
-    return None if by_batch else fold_into_batch(op, size, dims, *args)
+    return (
+        None if by_batch or _pages_in(args) is not None else fold_into_batch(op, size, dims, *args)
+    )
 
 
 # Query is [batch, heads, rows, size]; head h reads key head h // (heads / key heads). `sinks` is
 # [batch, heads, rows]. `exact_state` says that a backward will start from m and l.
+# With `pages`, [batch, n], key and value are [pages, key heads, page size, size], and key k of entry
+# b is `key[pages[b, k // page size], h, k % page size]`. Without a softmax, m is 0 and l is 1.
 scored_attention = define(
     "scored_attention(Tensor query, Tensor key, Tensor value, str program, Tensor[] captures,"
-    " SymInt[] sizes, Tensor? states, Tensor? sinks, bool token_major, bool exact_state)"
-    " -> (Tensor, Tensor, Tensor)",
-    Implementation(
-        _allocate, work_of, _portable, "attention:plan_attention", "attention:attention"
-    ),
+    " SymInt[] sizes, Tensor? states, Tensor? sinks, bool token_major, bool exact_state,"
+    " Tensor? pages=None) -> (Tensor, Tensor, Tensor)",
+    Implementation(_allocate, _work, _portable, "attention:plan_attention", "attention:attention"),
     Gradient(_save, _backward),
     _vmap,
 )
@@ -219,7 +272,7 @@ scored_attention_backward = define(
     " Tensor? states, int[] learned, bool want_query, bool want_keys) -> Tensor[]",
     Implementation(
         _allocate_gradients,
-        lambda *args: work_of(*args[5:8]),
+        lambda *args: _work(*args[5:9]),
         _portable_gradients,
         "attention_backward:plan_attention_backward",
         "attention_backward:attention_backward",

@@ -69,6 +69,8 @@ def attention(
         weights = weigh(logits, m)
         l, weights = weights.sum(3, keepdim=True), weights[..., :-1]
         weights = weights / (l if program.nan_rows else l.masked_fill(l == 0, 1.0))
+        if not program.normalises:
+            weights, m, l = scores, torch.zeros_like(m), torch.ones_like(m)
         weights = weights * evaluate(program.weight, box) if program.weight else weights
         results.append((_product(weights, value), m[..., 0], l[..., 0]))
     out, m, l = (torch.cat(parts, 2) for parts in zip(*results))
@@ -100,13 +102,17 @@ def attention_backward(
         products = _product(query[rows], key.mT)
         scores = evaluate(program.score, box, score=products).expand_as(products)
         weights = weigh(scores, m[rows][..., None]) / divisor[rows][..., None]
+        weights = weights if program.normalises else scores
         kept = weights * evaluate(program.weight, box) if program.weight else weights
         terms = kept * _product(d_out[rows], value.mT)
         deltas.append(terms.sum(3))
         delta = deltas[-1] if d_l is None else deltas[-1] - (d_l * l)[rows]
+        d_scores = terms - weights * delta[..., None]
+        if not program.normalises:
+            d_scores = _product(d_out[rows], value.mT)
+            d_scores = d_scores * evaluate(program.weight, box) if program.weight else d_scores
         d_products, *d_tables = (
-            evaluate(e, box, score=products, upstream=terms - weights * delta[..., None])
-            for e in derivatives
+            evaluate(e, box, score=products, upstream=d_scores) for e in derivatives
         )
         d_products = d_products.expand_as(products)
         d_queries.append(_product(d_products, key))

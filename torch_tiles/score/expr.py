@@ -215,6 +215,11 @@ def narrow(x: Expr, dtype: torch.dtype) -> Expr:
     return node("narrow", (x,), x.dtype, dtype) if dtype in HALVES else x
 
 
+def unnormalised(x: Expr) -> Expr:
+    """Marks a score that no softmax follows, for the analysis of masks. It is never evaluated."""
+    return node("unnormalised", (x,), x.dtype)
+
+
 def narrowed(e: Expr) -> Expr:
     """A `narrow` in plain operations."""
     (x,) = e.args

@@ -19,6 +19,8 @@ _LIFTING = 1e8  # an addend this large may cancel a fill
 _OUT_OF_REACH = -1e20  # but not one this low
 _LEAST_SCALE = 2**-10  # a tensor that scales a fill must be this large for it to hide still
 _MOST_GAINS = 8  # that one expression is searched at; shared ones can have exponentially many
+_ZERO_AT_A_FILL = ("sigmoid", "exp", "exp2")
+_ZERO_AT_ZERO = ("cast", "narrow", "div", "abs", "tanh", "erf", "sin", "atan", "expm1", "log1p")
 
 
 class Masking(NamedTuple):
@@ -48,7 +50,51 @@ def _joined(inner: Expr, *parts: Masking) -> Masking:
 
 @functools.lru_cache(1024)
 def masking_of(score: Expr) -> Masking:
+    if score.op == "unnormalised":  # no row shares its weight among hidden keys
+        return _zeros(score.args[0])._replace(dead_below=-math.inf, absorbs=False)
     return _Search().peel(score, 1.0)
+
+
+@functools.lru_cache(4096)
+def _zeros(e: Expr) -> Masking:
+    """The masks that make `e` exactly zero."""
+    if not e.dtype.is_floating_point:
+        return _joined(e)
+    if e.op == "load" and "k" in e.reads:  # a mask of ones and zeros, or a decay that holds one
+        nonzero = E.cast(e, torch.bool)
+        return Masking(nonzero, nonzero, e, -math.inf)
+    first, last = (e.args[0], e.args[-1]) if e.args else (e, e)
+    if e.op == "where" and "score" not in first.reads:
+        for visible, kept, fill in ((first, e.args[1], last), (~first, last, e.args[1])):
+            if _is_zero(fill):
+                rest = _zeros(kept)
+                return _joined(rest.inner, Masking(visible, visible, kept, -math.inf), rest)
+    if e.op == "mul" and not any(map(_has_infinite_fill, e.args)):
+        left, right = map(_zeros, e.args)
+        return _joined(left.inner * right.inner, left, right)
+    if (
+        e.op in ("add", "sub")
+        and (left := _zeros(first)).visible is (right := _zeros(last)).visible
+    ):
+        return _joined(E.apply(e.op, left.inner, right.inner), left, right)
+    is_relu = e.op == "maximum" and _is_zero(last)
+    is_power = e.op == "pow" and last.is_const and last.value >= 1
+    if (e.op in _ZERO_AT_A_FILL or is_relu) and masking_of(first).hides:
+        rest = masking_of(first)
+    elif e.op in _ZERO_AT_ZERO or is_relu or is_power:
+        rest = _zeros(first)
+    else:
+        return _joined(e)
+    return rest._replace(inner=E.rebuild(e, (rest.inner, *e.args[1:])))
+
+
+def _is_zero(e: Expr) -> bool:
+    return e.is_const and e.value == 0
+
+
+def _has_infinite_fill(e: Expr) -> bool:
+    """Zero times such a factor is NaN."""
+    return masking_of(e).hides and masking_of(e).dead_below == -math.inf
 
 
 def _fill_level(e: Expr, gain: float) -> float | None:

@@ -30,12 +30,19 @@ DTYPES = {
     "f64": torch.float64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ROWS = {"nan": (True, True), "zero": (False, True), "unnormalised": (False, False)}
 
 
 class Program(NamedTuple):
     score: Expr  # the logit that the softmax sees
     weight: Expr | None = None  # multiplies each probability afterwards, as dropout does
     nan_rows: bool = False  # a row of -inf gives NaN, as softmax does, rather than zeros
+    normalises: bool = True  # if not, there is no softmax, and the score itself weighs each value
+
+    @property
+    def analysed(self) -> Expr:
+        """What `masking_of` and the analyses built on it take. Without a softmax, zero hides."""
+        return self.score if self.normalises else E.unnormalised(self.score)
 
     @property
     def roots(self) -> tuple[Expr, ...]:
@@ -80,7 +87,7 @@ def _write(program: Program) -> str:
         statements.append(
             " ".join([e.op, DTYPE_NAMES[e.dtype], *value, *map(names.__getitem__, e.args)])
         )
-    rows = "nan" if program.nan_rows else "zero"
+    rows = "unnormalised" if not program.normalises else "nan" if program.nan_rows else "zero"
     statements.append(" ".join(["return", rows, *map(names.__getitem__, program.roots)]))
     return "; ".join(statements)
 
@@ -112,7 +119,7 @@ def parse(text: str) -> Program:
         weight = values[roots[1]] if roots[1:] else None
         if weight and ("score" in weight.reads or weight.dtype != values[roots[0]].dtype):
             raise ValueError("a weight has the score's dtype and does not read it")
-        return Program(values[roots[0]], weight, {"nan": True, "zero": False}[rows])
+        return Program(values[roots[0]], weight, *_ROWS[rows])
     except (LookupError, ValueError, TypeError, OverflowError) as error:
         cause = f"unknown {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"score program: can't read {statement[:80]!r}: {cause}") from None

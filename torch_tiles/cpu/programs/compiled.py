@@ -27,10 +27,10 @@ Kernel = Literal["attention", "attention_backward", "decoding", "softmax", "tile
 
 
 def parts_for(kernel: Kernel, program: Program, learned: Sequence[int]) -> Parts:
-    score, masking = program.score, masking_of(program.score)
+    score, masking = program.score, masking_of(program.analysed)
     parts: dict[Word, tuple[Expr, ...]] = {}
     if kernel == "tile_states":
-        parts[Word.STATE] = (state_of(score),)
+        parts[Word.STATE] = (state_of(program.analysed),)
     else:
         parts[Word.MASKED] = (score,)
     if kernel not in ("tile_states", "softmax"):
@@ -39,7 +39,7 @@ def parts_for(kernel: Kernel, program: Program, learned: Sequence[int]) -> Parts
             parts[Word.WEIGHT] = (program.weight,)
         if masking.hides:
             parts[Word.SCAN] = (masking.visible, masking.unmasked)
-        if masking.hides and (span := key_span(score)):
+        if masking.hides and (span := key_span(program.analysed)):
             parts[Word.SPAN] = span.limits()
     if kernel == "attention_backward":
         leaves = (E.score(score.dtype), *(learned_table(score, slot) for slot in learned))
@@ -94,7 +94,7 @@ class CompiledProgram:
         parts, numbers = _without_numbers(parts_for(kernel, program, learned))
         along = E.K if kernel in ("decoding", "softmax") else E.Q
         self._code = _code(parts, Inputs(len(numbers), sizes, ranks), program.score.dtype, along)
-        masking = masking_of(program.score)
+        masking = masking_of(program.analysed)
         derived = [e for word, roots in parts if word.name.endswith("GRADIENT") for e in roots]
         facts = {
             Word.DEAD_BELOW.name: _as_word(masking.dead_below),
