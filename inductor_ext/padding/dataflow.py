@@ -17,6 +17,7 @@ from inductor_ext.match.reader import Reader, Step, Value
 from inductor_ext.match.state import example, is_dense, storage_of, tensors_in
 from inductor_ext.match.writes import Writes
 from inductor_ext.rewrite.draft import follow_in_place_ops
+from torch_tiles.score.program import parse
 
 # These may read a storage outside the view that they are given.
 _RESTRIDING = calls.Functions(*calls.spellings("as_strided", "as_strided_", "as_strided_scatter"))
@@ -102,6 +103,7 @@ class Dataflow:
         if any(tensors_in(example(n)) and n not in self.steps for n in parents):
             return False
         known = all(x.is_result or x.made_by for step in steps for x in step.inputs)
+        known &= not any(map(_is_paged_or_unnormalised, steps))
         return bool(steps) and known and not _writes_through_an_alias(steps)
 
     def _canonical(self, value: Value) -> Value:
@@ -113,6 +115,13 @@ class Dataflow:
             return self.canonical(step.first)
         args = tree_map_only(Value, lambda x: f"#{id(self.canonical(x))}", step.args)
         return self._by_recipe.setdefault((step.op, repr(args), step.outputs.index(value)), value)
+
+
+def _is_paged_or_unnormalised(step: Step) -> bool:
+    """The rules for attention's rows assume a softmax, and keys that are rows of the batch."""
+    if step.op is not torch.ops.tiles.scored_attention.default:
+        return False
+    return step.args["pages"] is not None or not parse(step.args["program"]).normalises
 
 
 def _read_as_copy(step: Step) -> None:
