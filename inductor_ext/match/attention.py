@@ -9,28 +9,29 @@ import math
 import torch
 from torch.fx import Node
 
-from inductor_ext.match import axes, scores, weights
+from inductor_ext.match import axes, maxima, pages, scores, weights
 from inductor_ext.match.axes import Dim, Layout
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.indexing import Follower
 from inductor_ext.match.operands import trace_operand
 from inductor_ext.match.reader import Declined, Reader, Step, Value
-from inductor_ext.match.site import RowSums, Site, assign_axes, choose_frame
-from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import dependents_until, example
+from inductor_ext.match.site import Site, assign_axes, choose_frame
+from inductor_ext.match.state import example
+from inductor_ext.match.sums import Sum
+from inductor_ext.match.tails import Tail
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 
 
-def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: Softmax) -> Site:
+def match_attention(reader: Reader, captures: Captures, anchor: Node, tail: Tail) -> Site:
+    softmax = tail.softmax
     if softmax.logits.fake.numel() == 0:
         raise Declined("a tensor is empty")
-    tail = weights.find_tail(reader, softmax)
     result = reader.value(tail.product.node)
     training = result.fake.requires_grad
-    head = scores.find_head(reader, softmax, training)
+    head = scores.find_head(reader, softmax, result.node, training)
     if any(x.fake.numel() == 0 for step in (head.product, tail.product) for x in step.inputs):
         raise Declined("a tensor is empty")
     if not head.product.output.dtype.is_floating_point:
@@ -43,7 +44,7 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
     sides = [[*batch, rows, features], [*batch, features, columns]]
     key_dim, free = (columns, rows) if head.side else (rows, columns)
     layout = head.layouts[softmax.logits]
-    tail_layouts = weights.lay_out_tail(tail, layout)
+    tail_layouts, parts = weights.lay_out_tail(tail, layout)
     value_features, value_layout, result_layout = _lay_out_values(
         captures, tail, tail_layouts[-1], key_dim
     )
@@ -52,49 +53,70 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, softmax: S
     )
     value = trace(tail.product.inputs[1 - tail.side], value_layout, tail.product.node, False)
     if softmax.total is not None:
+        if parts or any(link.is_sum for link in tail.before):
+            raise Declined("the exponentials are not divided by their sum alone")
         result = weights.final_division(reader, result, result_layout, layout, softmax)
 
-    steps = [head.product, *head.chain, *softmax.steps, *(step for step, _ in tail.before)]
+    steps = [head.product, *head.chain, *softmax.steps, *(link.step for link in tail.before)]
     precision = _precision(reader, result, steps)
     dtype = functools.reduce(torch.promote_types, (query.dtype, key.dtype, value.dtype, precision))
-    product = E.score(dtype) * (query.factor * key.factor)
 
-    def follow(query_dim: Dim) -> tuple[Follower, Expr]:
+    def follow(query_dim: Dim) -> tuple[Sum, Expr]:
         follower = Follower(reader, captures, query_dim, key_dim, training)
-        return follower, scores.score_of(head, follower, softmax, product)
+        total = Sum(follower, head.product, query.factor * key.factor, dtype)
+        return total, scores.score_of(head, softmax, total)
 
     candidates = _row_dims(free, layout)
-    follower, score = follow(candidates[0])
+    total, score = follow(candidates[0])
     if (query_dim := _queries_among(candidates, key_dim, score)) is not candidates[0]:
-        follower, score = follow(query_dim)
+        total, score = follow(query_dim)
     if score.dtype != E.wide(dtype):
         raise Declined(f"the scores become {score.dtype}, while the inputs are {dtype}")
-    learns = training and any(example(x.read.node).requires_grad for x in (query, key))
+    keys = [key, *(addend.key for addend in total.addends)]
+    operands = [query, *keys, *(addend.query for addend in total.addends)]
+    learns = training and any(example(x.read.node).requires_grad for x in operands)
     if learns and gradients(score, (E.score(dtype),))[0].is_const:
         raise Declined("no gradient flows from the softmax to the product")
+    follower, sink = total.follower, softmax.sink
     weighting = weights.weighting_of(tail, tail_layouts, follower, score.dtype)
-    sinks = follower.operand(softmax.sink, layout, softmax.reader) if softmax.sink else None
+    sinks = sink and follower.operand(sink.logit, layout, sink.reader)
 
-    extra = tuple(x for x in axes.leaves(*tail_layouts[-1]) if x not in axes.leaves(*layout))
+    scored = axes.leaves(*layout)
+    extra = tuple(
+        dict.fromkeys(x for at in tail_layouts for x in axes.leaves(*at) if x not in scored)
+    )
     if extra and (weighting.kept < 1 or softmax.lse):
         raise Declined("one softmax, with its dropout or its sums, serves several sets of values")
+    if parts and softmax.lse:
+        raise Declined("the log-sum-exp of all rows is used, and the probabilities of some")
     whole = [*layout, extra] if extra else layout
-    frame = choose_frame(whole, query_dim, key_dim, (features, value_features), key, value)
-    score, weight, zeroed = (assign_axes(e, frame, captures) for e in (score, *weighting[:2]))
-    return Site(
+    frame = choose_frame(
+        whole, query_dim, key_dim, (features, value_features), [*keys, value], parts
+    )
+    has_state = softmax.normalises and not (extra or parts or (sink and not sink.is_late))
+    site = Site(
         anchor, result.node, result_layout, frame, query, key, value, dtype, score,
-        weight=None if weight.is_const and weight.value == 1 else weight,
-        sinks=sinks and assign_axes(sinks, frame, captures),
+        weight=weighting.factor,
+        row_factor=weighting.row_factor,
+        sinks=sinks and (sinks if sinks.dtype.is_floating_point else E.cast(sinks, score.dtype)),
+        late_sinks=bool(sink and sink.is_late),
+        normalises=softmax.normalises,
         dropout=round(1 - weighting.kept, 12),
-        nan_rows=softmax.nan_rows and not weighting.wipes_nan and _keeps_nan_rows(score, zeroed),
         wipes_nan=weighting.wipes_nan,
-        lse=_row_sums(reader, softmax, layout, result.node),
-        checks=[assign_axes(check, frame, captures) for check in follower.checks],
+        lse=maxima.row_sums(reader, softmax, layout, result.node),
+        maxima=[*maxima.find_maxima(reader, head, softmax, result.node)] if has_state else [],
+        addends=total.addends,
+        product=head.product.node,
+        checks=follower.checks,
     )  # fmt: skip
+    site = pages.finish(reader, captures, site)
+    zeroed = assign_axes(weighting.zeroed, site.frame, captures)
+    site.nan_rows = softmax.nan_rows and not site.wipes_nan and _keeps_nan_rows(site.score, zeroed)
+    return site
 
 
 def _lay_out_values(
-    captures: Captures, tail: weights.Tail, probs: Layout, keys: Dim
+    captures: Captures, tail: Tail, probs: Layout, keys: Dim
 ) -> tuple[Dim, Layout, Layout]:
     """The values' features, the values' layout, and the result's."""
     *lead, outer, inner = probs
@@ -170,15 +192,3 @@ def _keeps_nan_rows(score: Expr, zeroed: Expr) -> bool:
     if masking_of(score).visible is not ~zeroed:
         raise Declined("the probabilities are zeroed under another mask than the scores")
     return False
-
-
-def _row_sums(reader: Reader, softmax: Softmax, layout: Layout, result: Node) -> RowSums | None:
-    """The fused op stands where the result did, so what reads the sums earlier has to wait."""
-    lse, dim = softmax.lse, softmax.dim
-    if lse is None:
-        return None
-    waiting = {lse.node, *dependents_until(lse.node, result)}
-    modes = {(reader.autocasts[node], node in reader.untracked) for node in (*waiting, result)}
-    if result in waiting or len(modes) > 1 or reader.writes.any_between(lse.node, result):
-        raise Declined("the rows' log-sum-exp is needed before the result")
-    return RowSums(lse.node, [*layout[:dim], *[()] * lse.args["keepdim"], *layout[dim + 1 :]])

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 
-from inductor_ext.match.reader import Step
+from inductor_ext.match.reader import Step, Value
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 
@@ -28,6 +28,7 @@ Dim = tuple[Axis, ...]
 Layout = list[Dim]
 
 RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "_reshape_alias"}
+PARTS = {"select", "unbind", "slice", "split", "split_with_sizes"}
 COPIES = {"alias", "clone", "detach", "lift_fresh", "lift_fresh_copy"}
 
 
@@ -41,6 +42,10 @@ def leaves(*dims: Iterable[Axis]) -> Dim:
 
 def size_of(dim: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in dim)
+
+
+def without(layout: Layout, unwanted: Container[Axis]) -> Layout:
+    return [tuple(axis for axis in leaves(dim) if axis not in unwanted) for dim in layout]
 
 
 def equal(a: int, b: int) -> bool:
@@ -125,6 +130,28 @@ def forward(step: Step, layout: Layout) -> Layout | None:
     return broadcast_to(layout, step.output.shape)
 
 
+def part_of(step: Step, output: Value, layout: Layout) -> tuple[Layout, Dim, int] | None:
+    """Through an op that takes one of several equal parts: the part's layout, the axes that
+    number the parts, and its number."""
+    d, which = step.args["dim"] % len(layout), step.outputs.index(output)
+    whole = step.first.shape[d]
+    if step.name in ("select", "unbind"):
+        index = step.args.get("index", which)
+        return [*layout[:d], *layout[d + 1 :]], layout[d], index + whole if index < 0 else index
+    size, stride = output.shape[d], step.args.get("step", 1)
+    start = step.args.get("start") or sum(part.shape[d] for part in step.outputs[:which])
+    start = start + whole if start < 0 else start
+    if stride == 1:
+        count, number = _quotient(whole, size), _quotient(start, size)
+        split = None if count is None else regroup([layout[d]], [count, size])
+    else:
+        number, split = start, regroup([layout[d]], [size, stride])
+        split = split[::-1] if split and start < stride else None
+    if split is None or number is None or number < 0:
+        return None
+    return [*layout[:d], split[1], *layout[d + 1 :]], split[0], number
+
+
 def backward(step: Step, layout: Layout) -> Layout | None:
     """Through a view or a `repeat`, from its output to its input."""
     shape = step.first.shape
@@ -144,3 +171,8 @@ def backward(step: Step, layout: Layout) -> Layout | None:
 def placeholder(dim: Dim) -> Expr:
     """The position along these axes, until they are assigned to batch, head, query and key."""
     return E.node("axes", (), torch.int64, dim) if dim else E.ZERO
+
+
+def read_by(*roots: Expr) -> set[Axis]:
+    """The axes whose placeholders are in these expressions."""
+    return {leaf for e in E.walk(*roots) if e.op == "axes" for leaf in leaves(e.value)}

@@ -14,7 +14,7 @@ from torch_tiles.score.expr import Expr
 Range = tuple[int, int]  # both ends included
 
 
-def is_within(index: Expr, low: int, high: int, sizes: Sequence[int]) -> bool:
+def is_within(index: Expr, low: int, high: int | None, sizes: Sequence[int]) -> bool:
     """`sizes` are the values of the size slots."""
     ranges: dict[Expr, Range] = {}
     for e in E.walk(index):
@@ -26,7 +26,7 @@ def is_within(index: Expr, low: int, high: int, sizes: Sequence[int]) -> bool:
                 small or (known(info.min <= found[0]) and known(found[1] <= info.max))
             )
             ranges[e] = found if found and fits else (info.min, info.max)
-    return known(low <= ranges[index][0]) and known(ranges[index][1] <= high)
+    return known(low <= ranges[index][0]) and (high is None or known(ranges[index][1] <= high))
 
 
 def _ordered(a: int, b: int) -> Range | None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from inductor_ext.match.pointwise import Unsupported
 from inductor_ext import compat
+from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Reader, Value
 from inductor_ext.match.state import example
 from torch_tiles.score import expr as E

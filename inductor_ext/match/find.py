@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -9,15 +11,16 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from inductor_ext.match import calls, tracing
+from inductor_ext.match import calls, tracing, unnormalised
 from inductor_ext.match.attention import match_attention
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.pointwise import Unsupported
-from inductor_ext.match.reader import Declined, Reader
+from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.sdpa import match_sdpa
 from inductor_ext.match.site import Site
 from inductor_ext.match.softmax import read_softmax
 from inductor_ext.match.state import example
+from inductor_ext.match.tails import PRODUCTS, Tails, check_other_uses
 
 log = logging.getLogger(__name__)
 
@@ -43,45 +46,90 @@ def reason_for(error: Exception) -> str:
 
 
 def may_be_site(node: Node) -> bool:
-    return node in calls.SDPA or node in calls.SOFTMAX or node in calls.EXP
+    has_softmax = node in calls.SDPA or node in calls.SOFTMAX or node in calls.EXP
+    return has_softmax or (node in calls.PRODUCT and _reaches_product(node, _inputs, 30))
 
 
-def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[Site | Unfused]:
+def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[list[Site] | Unfused]:
+    """Each list holds the terms of one result."""
     differentiates = calls.takes_higher_derivatives(graph)
-    for node in graph.nodes:
-        is_sdpa = node in calls.SDPA
-        if node not in reader.live or not may_be_site(node):
-            continue
+    paths = Tails(reader)
+    anchors: dict[Value, Node] = {}  # of the softmaxes, by their probabilities
+    reasons: dict[Node, str | None] = {}  # None once one of its products is matched
+
+    def match_sum(product: Step, side: int) -> list[Site]:
+        terms = paths.into(product, side)
+        for tail in terms:
+            check_other_uses(reader, tail, terms)
+        return [match_attention(reader, captures, anchors[x.softmax.probs], x) for x in terms]
+
+    def at(node: Node) -> list[Site]:
+        """A softmax is only noted, until its products come."""
+        if node in calls.PRODUCT:
+            return [] if differentiates else _without_softmax(reader, captures, node)
+        steps = reader.steps(node)
+        if not steps and node not in calls.EXP:
+            raise Declined(_UNREADABLE if not tracing.can_trace(node) else _RESHAPED)
+        softmax = None if node in calls.SDPA else read_softmax(reader, node)
+        if differentiates and (softmax or node in calls.SDPA):
+            raise Declined("the graph takes forward-mode or higher derivatives")
+        if softmax:
+            paths.add(softmax)
+            anchors[softmax.probs] = node
+            reasons[node] = "the probabilities only scale those of another softmax"
+        return [match_sdpa(reader, captures, steps[0])] if node in calls.SDPA else []
+
+    for node in filter(reader.live.__contains__, graph.nodes):
+        sites: list[Site] = []
+        for (product, side), softmaxes in paths.products.get(node, {}).items():
+            try:
+                sites = sites or match_sum(product, side)
+            except Exception as error:  # a site that is left alone is still right
+                reason = reason_for(error)
+                reasons |= {n: reasons[n] and reason for n in (anchors[x.probs] for x in softmaxes)}
         try:
-            steps = reader.steps(node)
-            if not steps and node not in calls.EXP:
-                raise Declined(_UNREADABLE if not tracing.can_trace(node) else _RESHAPED)
-            if is_sdpa:
-                site = match_sdpa(reader, captures, steps[0])
-            elif softmax := read_softmax(reader, node):
-                site = match_attention(reader, captures, node, softmax)
-            else:
-                continue
-            if differentiates:
-                raise Declined("the graph takes forward-mode or higher derivatives")
-            yield site
-        except Exception as error:  # a site that is left alone is still right
-            reason = reason_for(error)
-            if is_sdpa or _lies_between_products(node):
-                yield Unfused(node, reason)
+            sites = at(node) if node not in paths.products and may_be_site(node) else sites
+        except Exception as error:
+            reasons[node] = reason_for(error)
+        if sites:
+            reasons |= {site.anchor: None for site in sites}
+            yield sites
+    for node, why in reasons.items():
+        if why and (node in calls.SDPA or _lies_between_products(node)):
+            yield Unfused(node, why)
+
+
+def _without_softmax(reader: Reader, captures: Captures, node: Node) -> list[Site]:
+    """Most chains of products are no attention, so those that are left alone get no reason."""
+    products = [step for step in reader.steps(node) if step.name in PRODUCTS]
+    for product, side in itertools.product(products[-1:], (0, 1)):
+        with contextlib.suppress(Declined, Unsupported):
+            tail = unnormalised.tail_into(reader, product, side)
+            check_other_uses(reader, tail, [tail])
+            site = match_attention(reader, captures, node, tail)
+            if unnormalised.is_attention(reader, captures, site):
+                return [site]
+    return []
+
+
+def _inputs(node: Node) -> list[Node]:
+    return node.all_input_nodes
+
+
+def _reaches_product(node: Node, neighbours: Callable[[Node], Iterable[Node]], steps: int) -> bool:
+    frontier = {node}
+    for _ in range(steps):
+        frontier = {n for each in frontier for n in neighbours(each) if n not in calls.TOP_K}
+        if any(n in calls.PRODUCT for n in frontier):
+            return True
+        frontier = {n for n in frontier if n not in calls.LINEAR or example(n).dim() > 3}
+    return False
 
 
 def _lies_between_products(node: Node) -> bool:
     """Tells attention from the softmax of a classifier or a router."""
-
-    def reaches(neighbours: Callable[[Node], Iterable[Node]], distance: int) -> bool:
-        frontier = {node}
-        for _ in range(distance):
-            frontier = {n for each in frontier for n in neighbours(each) if n not in calls.TOP_K}
-            if any(n in calls.PRODUCT for n in frontier):
-                return True
-            frontier = {n for n in frontier if n not in calls.LINEAR or example(n).dim() > 3}
-        return False
-
-    is_tensor = isinstance(example(node), torch.Tensor)
-    return is_tensor and reaches(lambda n: n.all_input_nodes, 30) and reaches(lambda n: n.users, 15)
+    return (
+        isinstance(example(node), torch.Tensor)
+        and _reaches_product(node, _inputs, 30)
+        and _reaches_product(node, lambda n: n.users, 15)
+    )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ _FILLED: dict[str, Any] = {
     "scalar_tensor": "s",
 }
 _SUBSETS = {"slice", "select", "flip", "split", "split_with_sizes", "unbind", "repeat"}
+TRIANGLES = ("tril", "triu")
 _TAKE_VARYING_FLOATS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne"}
 
 
@@ -138,13 +141,7 @@ class Follower:
             return E.const(value.fake.item(), E.wide(value.dtype))
 
     def _is_square(self, layout: Layout) -> bool:
-        used = {
-            leaf
-            for dim in layout
-            for e in E.walk(self._position(dim))
-            if e.op == "axes"
-            for leaf in axes.leaves(e.value)
-        }
+        used = axes.read_by(*map(self._position, layout))
         # With one query, as in decoding, predicates over the keys are still worth recovering.
         return all(
             not used.isdisjoint(axes.leaves(dim)) for dim in (self.query, self.key) if dim
@@ -182,9 +179,7 @@ class Follower:
             ]
         if axes.is_view(step):
             found = axes.backward(step, layout)
-            if found is None:
-                raise Unsupported("a reshape that mixes axes")
-            return found
+            return self._before_spreading(step, layout) if found is None else found
         layout = list(layout)
         if step.name == "flip":
             for d in step.args["dims"]:
@@ -205,6 +200,49 @@ class Follower:
         layout[d] = self._at(position, shape[d])
         return layout
 
+    def _before_spreading(self, step: Step, layout: Layout) -> Layout:
+        """Through the reshape that ends a `repeat_interleave`, by dividing each position."""
+        source, by = self.reader.source(step.first, step.node), step.node
+        while source and axes.is_copy(source):
+            source, by = self.reader.source(source.first, by), source.node
+        if not source or source.name != "expand":
+            raise Unsupported("a reshape that mixes axes")
+        pending, found = list(step.first.shape), list[Dim]()
+        for dim, size in zip(layout, step.output.shape):
+            parts: list[int] = []
+            while not axes.equal(math.prod(parts), size):
+                if not pending:
+                    raise Unsupported("a reshape that mixes axes")
+                parts.append(pending.pop(0))
+            for i, part in enumerate(parts):
+                position = self._position(dim) // self._int(math.prod(parts[i + 1 :]))
+                at = self._at(position % self._int(part) if i else position, part)
+                found.append(dim if len(parts) == 1 else at)
+        return found + [()] * len(pending)
+
+    def triangle(self, step: Step, layout: Layout) -> Expr:
+        """Where a `tril` or `triu` keeps its input."""
+        row, column = map(self._position, layout[-2:])
+        edge = row + self._int(step.args["diagonal"])
+        return column <= edge if step.name == "tril" else edge <= column
+
+    def _any(self, step: Step, layout: Layout) -> Expr:
+        """Or `all`, over a few entries, as in a test of whether a key's block is a chosen one."""
+        d, shape = step.args.get("dim"), step.first.shape
+        count = shape[d] if isinstance(d, int) and shape else None
+        is_few = isinstance(count, int) and 0 < count <= _MOST_LOADS
+        if not is_few or step.output.dtype != torch.bool or not self._is_square(layout):
+            raise Unsupported("a reduction")
+        assert d is not None and count is not None
+        d %= len(shape)
+        before, after = layout[:d], layout[d + step.args["keepdim"] :]
+        entries = (
+            self.element(step.first, [*before, self._at(E.const(i), count), *after], step.node)
+            for i in range(count)
+        )
+        join = Expr.__or__ if step.name == "any" else Expr.__and__
+        return functools.reduce(join, (E.cast(e, torch.bool) for e in entries))
+
     def _compute(self, step: Step, layout: Layout) -> Expr:
         name, args, dtype = (
             step.name.removeprefix("new_").removesuffix("_like"),
@@ -224,17 +262,14 @@ class Follower:
             return E.rounded(self._position(layout[0]) * stride + start, dtype)
         if name == "eye":
             return E.rounded(E.apply("eq", *map(self._position, layout)), dtype)
-        if name in ("tril", "triu"):
-            row, column = map(self._position, layout[-2:])
-            edge = row + self._int(args["diagonal"])
-            return E.where(
-                column <= edge if name == "tril" else edge <= column,
-                self.element(step.first, layout, step.node),
-                0,
-            )
+        if name in TRIANGLES:
+            kept = self.element(step.first, layout, step.node)
+            return E.where(self.triangle(step, layout), kept, 0)
+        if name in ("any", "all"):
+            return self._any(step, layout)
         if name in ("cat", "constant_pad_nd"):
             return self._concatenated(step, layout) if name == "cat" else self._padded(step, layout)
-        return self.element(step.first, self._before_gather(step, layout), step.node)
+        return self.element(step.first, self.before_gather(step, layout), step.node)
 
     def _within(self, position: Expr, size: int) -> Dim:
         """Both sides of a `where` are evaluated, so even the unused one must stay in range."""
@@ -270,7 +305,8 @@ class Follower:
         fill = E.rounded(self.captures.number(step.args["value"]), step.output.dtype)
         return E.where(inside, self.element(step.first, inner, step.node), fill)
 
-    def _before_gather(self, step: Step, layout: Layout) -> Layout:
+    def before_gather(self, step: Step, layout: Layout) -> Layout:
+        """The layout of what an indexing op reads, with computed axes where it picks."""
         args = step.args
 
         def picked(indices: Value, at: Layout, d: int) -> Dim:
@@ -290,7 +326,7 @@ class Follower:
             lowest = -size if step.name == "index" else 0
             if not is_within(position, lowest, size - 1, self.captures.sizes):
                 self.checks.append((position >= self._int(lowest)) & (position < self._int(size)))
-            wraps = step.name == "index" and position.op != "axes"
+            wraps = step.name == "index" and not is_within(position, 0, None, self.captures.sizes)
             return self._at(
                 E.where(position < 0, position + self._int(size), position) if wraps else position,
                 size,

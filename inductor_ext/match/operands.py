@@ -14,6 +14,7 @@ from inductor_ext.match.reader import Declined, Reader, Step, Value
 from torch_tiles.score import expr as E
 
 _LARGEST_FACTOR = 2**20  # a more extreme one may be what keeps the product in range
+_GATHERS = ("index", "index_select", "gather", "embedding")
 
 
 class Operand(NamedTuple):
@@ -21,6 +22,7 @@ class Operand(NamedTuple):
     layout: Layout  # it is shared along the axes that this lacks
     dtype: torch.dtype  # the narrowest that it had on the way
     factor: float  # that was applied on the way
+    gather: tuple[Step, Layout] | None = None  # that made it, and the layout of its output
 
 
 def _constant_factor(step: Step, captures: Captures) -> float | None:
@@ -80,6 +82,8 @@ def trace_operand(
                 break
             gained, factor = True, factor * found
         else:
+            if best and not gained and step.name in _GATHERS:
+                best = best._replace(gather=(step, layout))
             break
         value, by = step.first, step.node
     if best is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -9,9 +10,11 @@ from torch.fx import Node
 from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Layout
 from inductor_ext.match.calls import label_of
-from inductor_ext.match.indexing import Follower
+from inductor_ext.match.indexing import TRIANGLES
 from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
 from inductor_ext.match.softmax import Softmax
+from inductor_ext.match.state import dependents_until
+from inductor_ext.match.sums import Sum, is_plain_sum
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 
@@ -28,8 +31,9 @@ class Head(NamedTuple):
     side: int  # which factor the keys are
 
 
-def find_head(reader: Reader, softmax: Softmax, training: bool) -> Head:
-    """Of several products, the first that can be the query-key one; the others are captured."""
+def find_head(reader: Reader, softmax: Softmax, result: Node, training: bool) -> Head:
+    """Of several products, the first that can be the query-key one; the others join it, or
+    are captured."""
     steps = _upstream(reader, softmax, training)
     products = [step for step in steps if step.name in _PRODUCTS]
     objection = Declined(
@@ -42,9 +46,9 @@ def find_head(reader: Reader, softmax: Softmax, training: bool) -> Head:
             head = _lay_out(reader, product, steps, softmax)
             inside = {product, *head.chain, *softmax.steps, softmax.lse}
             held = [*head.layouts, *(x for step in softmax.steps for x in step.outputs)]
-            for value in held:
+            for value in [x for x in held if not _carries_probs(x, softmax)]:
                 for use in reader.uses(value):
-                    if use not in inside and not _carries_probs(value, softmax):
+                    if use not in inside and not _is_only_reported(reader, use, result):
                         raise Declined(f"the scores {describe_use(use)} as well")
             return head
         except Declined as declined:
@@ -52,27 +56,65 @@ def find_head(reader: Reader, softmax: Softmax, training: bool) -> Head:
     raise objection
 
 
-def score_of(head: Head, follower: Follower, softmax: Softmax, product: Expr) -> Expr:
+def _is_only_reported(reader: Reader, use: Step | Node, result: Node) -> bool:
+    """Whether the scores are only returned, or their maximum is taken, apart from the site.
+
+    What came back into it, as a top-k threshold does, would be rounded unlike our own scores.
+    """
+    pending, seen = [use], set()
+    while pending:
+        if (use := pending.pop()) in seen:
+            continue
+        seen.add(use)
+        if not isinstance(use, Step):
+            if use.op != "output":
+                return False
+        elif axes.is_view(use) or pointwise.is_pointwise(use):
+            pending += reader.uses(use.output)
+        elif use.name not in ("amax", "max") or result in dependents_until(use.node, result):
+            return False
+    return True
+
+
+def score_of(head: Head, softmax: Softmax, total: Sum) -> Expr:
+    """Further products that are added to the first join the `total`."""
     step, layout = head.product, head.layouts[head.product.output]
+    follower, product = total.follower, total.product
     if step.name == "baddbmm":
         alpha, beta = (
             E.cast(follower.captures.number(step.args[name]), product.dtype)
             for name in ("alpha", "beta")
         )
         product = product * alpha
-        if not (beta.is_const and beta.value == 0):
+        needs_input = not (beta.is_const and beta.value == 0)
+        if needs_input and not (
+            beta.is_const and total.absorb(step.first, layout, step.node, product, beta.value)
+        ):
             added = E.cast(follower.operand(step.first, layout, step.node), product.dtype)
             product = E.narrow(product + added * beta, step.output.dtype)
-    found = {step.output: product}
+    found, has_forked = {step.output: product}, False
+    readers = collections.Counter(x for step in head.chain for x in step.inputs)
     for step in head.chain:
+        has_forked |= any(readers[x] > 1 for x in step.inputs if x in head.layouts)
+        if is_plain_sum(step) and not has_forked:
+            scores, other = step.inputs if step.first in found else step.inputs[::-1]
+            sign = 1.0 if step.name == "add" else -1.0
+            if total.absorb(other, head.layouts[step.output], step.node, found[scores], sign):
+                sign = 1.0 if scores is step.first else sign
+                found[step.output] = E.cast(found[scores], E.wide(step.output.dtype)) * sign
+                continue
 
         def operand(x: Any, step: Step = step) -> Expr:
             known = found.get(x) if isinstance(x, Value) else None
             return known or follower.operand_of(step, x, head.layouts[step.output])
 
-        found[step.output] = (
-            found[step.first] if axes.is_view(step) else pointwise.translate(step, operand)
-        )
+        if step.name in TRIANGLES:
+            kept = follower.triangle(step, head.layouts[step.output])
+            found[step.output] = E.where(kept, found[step.first], 0)
+        elif axes.is_view(step):
+            found[step.output] = found[step.first]
+        else:
+            found[step.output] = pointwise.translate(step, operand)
     return found[softmax.logits]
 
 
@@ -89,7 +131,7 @@ def _upstream(reader: Reader, softmax: Softmax, training: bool) -> list[Step]:
             or (training and value.cuts_gradient)
         ):
             return
-        if axes.is_view(step) or pointwise.is_pointwise(step):
+        if axes.is_view(step) or pointwise.is_pointwise(step) or step.name in TRIANGLES:
             for operand in step.inputs:
                 visit(operand, step.node, depth + 1)
         elif step.name not in _PRODUCTS:

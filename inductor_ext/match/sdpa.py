@@ -6,13 +6,13 @@ import functools
 
 import torch
 
-from inductor_ext.match import axes
+from inductor_ext.match import axes, pages
 from inductor_ext.match.axes import Dim, Layout
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.indexing import Follower
 from inductor_ext.match.operands import trace_operand
 from inductor_ext.match.reader import Declined, Reader, Step, Value
-from inductor_ext.match.site import Site, assign_axes, choose_frame
+from inductor_ext.match.site import Site, choose_frame
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
 
@@ -61,9 +61,9 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
         )
     if args["is_causal"]:
         score = variants.hide(score, axes.placeholder(columns) <= axes.placeholder(rows))
-    frame = choose_frame(scores, rows, columns, features, key, value)
-    return Site(
+    frame = choose_frame(scores, rows, columns, features, [key, value])
+    site = Site(
         step.node, step.node, [*lead, rows, features[1]], frame, query, key, value, out.dtype,
-        assign_axes(score, frame, captures), dropout=float(args["dropout_p"]), nan_rows=False,
-        checks=[assign_axes(check, frame, captures) for check in follower.checks],
+        score, dropout=float(args["dropout_p"]), nan_rows=False, checks=follower.checks,
     )  # fmt: skip
+    return pages.finish(reader, captures, site)

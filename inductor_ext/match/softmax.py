@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -10,6 +11,14 @@ from inductor_ext.match import axes
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.state import example
 from torch_tiles.score.expr import wide
+
+
+class Sink(NamedTuple):
+    """A logit that takes its share of each row, and has no value. "Softmax plus one" has zero."""
+
+    logit: Value | float
+    reader: Node
+    is_late: bool = False  # it has no part in the rows' maxima, so a row of -inf is still NaN
 
 
 @dataclasses.dataclass
@@ -20,9 +29,27 @@ class Softmax:
     probs: Value
     steps: set[Step]  # all that it consists of
     nan_rows: bool = True
-    sink: Value | None = None
+    sink: Sink | None = None
+    normalises: bool = True  # if not, it consists of nothing, and its logits are its weights
     total: Value | None = None  # the rows' sums, if the division comes after the second product
     lse: Step | None = None  # a `logsumexp` of the logits that is used besides
+
+
+class _Shift(NamedTuple):
+    logits: Value
+    reader: Node
+    dim: int
+    top: Value  # what is subtracted
+    floor: Any  # the identity of what it is raised to, if anything
+
+
+def _floors(step: Step) -> list[tuple[Value, Any]]:
+    """Each way to read the step as the larger of a tensor and a floor."""
+    if step.name == "maximum":
+        return [(step.first, step.args["other"]), (step.args["other"], step.first)]
+    if step.name in ("clamp", "clamp_min", "relu") and step.args.get("max") is None:
+        return [(step.first, step.args.get("min", 0))]
+    return []
 
 
 class _Reading:
@@ -30,7 +57,7 @@ class _Reading:
 
     def __init__(self, reader: Reader, anchor: Node) -> None:
         self.reader, self.steps = reader, set[Step]()
-        self.training = example(anchor).requires_grad
+        self.training = getattr(example(anchor), "requires_grad", False)
 
     def origin(
         self, value: Value, by: Node, any_gradient: bool = False
@@ -82,16 +109,50 @@ class _Reading:
             return None
         return dims[0] % len(of.shape)
 
-    def unshifted(self, value: Value, by: Node) -> tuple[Value, Node, int] | None:
-        """`x` and the dimension, if the value is `x - x.max(dim)`."""
+    def unshifted(self, value: Value, by: Node) -> _Shift | None:
+        """If the value is `x - x.max(dim)`, with perhaps a floor under that maximum."""
         _, _, step = self.origin(value, by)
         if not step or step.name != "sub" or len(step.inputs) != 2 or step.args["alpha"] != 1:
             return None
-        dim = self.reduction(step.args["other"], step.node, ("amax", "max"), step.first)
-        if dim is None:
+        top = step.args["other"]
+        options: list[tuple[Any, Node, Any]] = [(top, step.node, None)]
+        if raised := self.origin(top, step.node, any_gradient=True)[2]:
+            options += [(x, raised.node, floor) for x, floor in _floors(raised)]
+        for x, by, floor in options:
+            if (dim := self.reduction(x, by, ("amax", "max"), step.first)) is not None:
+                self.steps |= {step} if floor is None or raised is None else {step, raised}
+                floor = None if floor is None else self.identity(floor, by)
+                return _Shift(step.first, step.node, dim, self.origin(top, step.node)[0], floor)
+        return None
+
+    def identity(self, x: Any, by: Node) -> Any:
+        """Equal for two readings of one tensor or number."""
+        if not isinstance(x, Value):
+            return x if isinstance(x, int | float) else object()
+        value, by, step = _Reading(self.reader, by).origin(x, by, any_gradient=True)
+        if step and step.name in ("zeros", "zeros_like", "new_zeros"):
+            return 0
+        return value, value.is_result and self.reader.writes.before(value.node, by)
+
+    def sink_in(self, term: Any, by: Node, shift: _Shift) -> Sink | None:
+        """If the term is `exp(sink - top)`, for the very `top` that the logits are shifted by."""
+        exp = self.origin(term, by)[2] if isinstance(term, Value) else None
+        step = self.origin(exp.first, exp.node)[2] if exp and exp.name == "exp" else None
+        if not exp or not step or step.name not in ("neg", "sub", "rsub"):
             return None
-        self.steps.add(step)
-        return step.first, step.node, dim
+        operands = step.first, step.args.get("other", 0.0)
+        logit, top = operands if step.name == "sub" else operands[::-1]
+        if step.args.get("alpha", 1) != 1 or not isinstance(top, Value):
+            return None
+        is_floor = shift.floor is None or shift.floor == self.identity(logit, step.node)
+        same_shape = all(map(axes.equal, top.shape, step.output.shape))
+        if not is_floor or not same_shape or len(top.shape) != len(step.output.shape):
+            return None
+        top, by, _ = self.origin(top, step.node)
+        if top is not shift.top or not self.reader.source(top, by):
+            return None
+        self.steps |= {exp, step}
+        return Sink(logit, step.node, is_late=shift.floor is None)
 
     def onward(self, value: Value) -> list[tuple[Step, Value]]:
         """The steps that use a value, or a copy or cast of it."""
@@ -117,7 +178,7 @@ def read_softmax(reader: Reader, node: Node) -> Softmax | None:
     if step.name != "exp":
         return _with_lse(reader, _with_sink(reader, _called(reader, step)))
     softmax = _from_logarithms(reader, step) or _written_out(reader, step)
-    return softmax and _with_sink(reader, softmax)
+    return _with_sink(reader, softmax) if softmax and not softmax.sink else softmax
 
 
 def _called(reader: Reader, step: Step) -> Softmax:
@@ -125,8 +186,8 @@ def _called(reader: Reader, step: Step) -> Softmax:
     softmax = Softmax(step.first, step.node, dim, step.output, {step}, step.name == "_softmax")
     reading = _Reading(reader, step.node)
     shifted = reading.unshifted(step.first, step.node)
-    if shifted and shifted[2] == dim and softmax.nan_rows:
-        softmax.logits, softmax.reader, _ = shifted
+    if shifted and shifted.dim == dim and shifted.floor is None and softmax.nan_rows:
+        softmax.logits, softmax.reader = shifted.logits, shifted.reader
         softmax.steps |= reading.steps
     return softmax
 
@@ -150,31 +211,37 @@ def _written_out(reader: Reader, exp: Step) -> Softmax | None:
     shifted = reading.unshifted(exp.first, exp.node)
     if shifted is None:
         raise Declined("the softmax is written without subtracting the maximum, so it may overflow")
-    logits, by, dim = shifted
-    totals = [(sums[0].output, reading.onward(sums[0].output))]
-    totals += [
-        (step.output, reading.onward(step.output))
-        for step, _ in totals[0][1]
-        if step.name == "unsqueeze"
-    ]
-    for division in [step for _, onward in totals for step, _ in onward if step.name == "div"]:
+    logits, by, dim = shifted[:3]
+    totals = [sums[0].output]
+    for name in ("unsqueeze", "add"):
+        totals += [s.output for x in totals for s, _ in reading.onward(x) if s.name == name]
+    for division in [s for x in totals for s, _ in reading.onward(x) if s.name == "div"]:
+        if len(division.inputs) != 2 or division.args.get("rounding_mode"):
+            continue
         total = division.args["other"]
-        if (
-            len(division.inputs) == 2
-            and not division.args.get("rounding_mode")
-            and reading.reduction(total, division.node, ("sum",), exp.output) == dim
-        ):
-            numerator = _Reading(reader, exp.node)
+        summed, summed_by, sink = _without_sink(reading, total, division.node, shifted)
+        if shifted.floor is not None and sink is None:
+            continue
+        if reading.reduction(summed, summed_by, ("sum",), exp.output) == dim:
+            numerator, steps = _Reading(reader, exp.node), reading.steps | {exp}
             if numerator.origin(division.first, division.node)[0] is exp.output:
-                return Softmax(
-                    logits,
-                    by,
-                    dim,
-                    division.output,
-                    reading.steps | numerator.steps | {exp, division},
-                )
-            return Softmax(logits, by, dim, exp.output, reading.steps | {exp}, total=total)
+                steps |= numerator.steps | {division}
+                return Softmax(logits, by, dim, division.output, steps, sink=sink)
+            return Softmax(logits, by, dim, exp.output, steps, sink=sink, total=total)
     raise Declined("the exponentials are not divided by their sum alone")
+
+
+def _without_sink(
+    reading: _Reading, total: Value, by: Node, shift: _Shift
+) -> tuple[Value, Node, Sink | None]:
+    """The rest of a divisor, its reader, and the sink that is added to it."""
+    step = reading.origin(total, by)[2]
+    if step and step.name == "add" and len(step.inputs) == 2 and step.args["alpha"] == 1:
+        for rest, term in (step.inputs, step.inputs[::-1]):
+            if sink := reading.sink_in(term, step.node, shift):
+                reading.steps.add(step)
+                return rest, step.node, sink
+    return total, by, None
 
 
 def _with_lse(reader: Reader, softmax: Softmax) -> Softmax:
@@ -190,37 +257,41 @@ def _with_lse(reader: Reader, softmax: Softmax) -> Softmax:
 
 
 def _with_sink(reader: Reader, softmax: Softmax) -> Softmax:
-    """`cat([scores, sink])` before, and a slice that drops the sink's share after."""
+    """A column that is joined to the scores before, and a slice that drops its share after."""
     reading, dim = _Reading(reader, softmax.probs.node), softmax.dim
-    joined, _, cat = reading.origin(softmax.logits, softmax.reader)
-    if (
-        not cat
-        or cat.name != "cat"
-        or len(cat.first) != 2
-        or cat.args["dim"] % len(joined.shape) != dim
-    ):
+    join = reading.origin(softmax.logits, softmax.reader)[2]
+    if not join or not (parts := _extra_column(join, dim)):
         return softmax
-    at_end = axes.equal(cat.first[1].shape[dim], 1)
-    scores, sink = cat.first if at_end else cat.first[::-1]
+    scores, sink, at_end = parts
     for step, of in reading.onward(softmax.probs):
         if (
             step.name == "slice"
-            and axes.equal(sink.shape[dim], 1)
             and all(map(axes.equal, step.output.shape, scores.shape))
+            and axes.equal(step.args["start"] or 0, 0 if at_end else 1)
+            and step.args["step"] == 1
+            and reading.origin(of, step.node)[0] is softmax.probs
         ):
-            start = step.args["start"] or 0
-            if (
-                axes.equal(start, 0 if at_end else 1)
-                and step.args["step"] == 1
-                and reading.origin(of, step.node)[0] is softmax.probs
-            ):
-                steps = softmax.steps | reading.steps | {cat, step}
-                return dataclasses.replace(
-                    softmax,
-                    logits=scores,
-                    reader=cat.node,
-                    probs=step.output,
-                    steps=steps,
-                    sink=sink,
-                )
+            return dataclasses.replace(
+                softmax,
+                logits=scores,
+                reader=join.node,
+                probs=step.output,
+                steps=softmax.steps | reading.steps | {join, step},
+                sink=Sink(sink, join.node),
+            )
     return softmax
+
+
+def _extra_column(step: Step, dim: int) -> tuple[Value, Value | float, bool] | None:
+    """The scores, the column that the step joins to them, and whether that comes last."""
+    rank = len(step.output.shape)
+    if step.name == "cat" and len(step.first) == 2 and step.args["dim"] % rank == dim:
+        at_end = axes.equal(step.first[1].shape[dim], 1)
+        scores, column = step.first if at_end else step.first[::-1]
+        return (scores, column, at_end) if axes.equal(column.shape[dim], 1) else None
+    if step.name == "constant_pad_nd":
+        added = {i: n for i, n in enumerate(step.args["pad"]) if not axes.equal(n, 0)}
+        for i, n in added.items():
+            if len(added) == 1 and axes.equal(n, 1) and i // 2 == rank - 1 - dim:
+                return step.first, step.args["value"], bool(i % 2)
+    return None

@@ -1,4 +1,4 @@
-"""The way on from a softmax to the product that takes its weights."""
+"""What becomes of a softmax's weights on the way to the product that takes them."""
 
 from __future__ import annotations
 
@@ -12,19 +12,11 @@ from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Dim, Layout
 from inductor_ext.match.calls import label_of
 from inductor_ext.match.indexing import Follower
-from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
+from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.softmax import Softmax
+from inductor_ext.match.tails import Tail, cannot_fuse
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
-
-
-class Tail(NamedTuple):
-    """From the softmax to the node that holds the second product."""
-
-    before: list[tuple[Step, Value]]  # each step, and its input that is the probabilities
-    product: Step
-    side: int  # which factor the probabilities are
-    after: list[Step]
 
 
 class Weighting(NamedTuple):
@@ -34,81 +26,63 @@ class Weighting(NamedTuple):
     zeroed: Expr = E.FALSE  # where it is zero by a selection, which wipes a NaN too
     kept: float = 1.0  # by dropout
     wipes_nan: bool = False
+    row_factor: Expr | None = None  # the same for all keys, so it may follow the product
 
 
-def _cannot_fuse(use: Any) -> Declined:
-    return Declined(f"the probabilities {describe_use(use)}, which we can't fuse")
-
-
-def find_tail(reader: Reader, softmax: Softmax) -> Tail:
-    value, before = softmax.probs, []
-    while (step := _sole_use(reader, softmax, value)).name not in ("bmm", "mm"):
-        if not (axes.is_view(step) or pointwise.is_pointwise(step) or step.name == "dropout"):
-            raise _cannot_fuse(step)
-        before.append((step, value))
-        value = step.output
-    after, result, onward = [], step.output, reader.sole_path(step.output)
-    while not result.is_result:
-        view = next(onward, None)
-        if view is None or not axes.is_view(view):
-            raise Declined("the second product is part of a larger contraction")
-        after.append(view)
-        result = view.output
-    return Tail(before, step, step.inputs.index(value), after)
-
-
-def _sole_use(reader: Reader, softmax: Softmax, value: Value) -> Step:
-    uses = [use for use in reader.uses(value) if _leads_on(reader, use, softmax)]
-    if not uses:
-        raise Declined("the probabilities are not used")
-    if len(uses) > 1:
-        other = next((use for use in uses if not isinstance(use, Step)), uses[-1])
-        raise Declined(f"the probabilities {describe_use(other)} as well")
-    (step,) = uses
-    if not isinstance(step, Step) or not reader.source(value, step.node):
-        raise _cannot_fuse(step)
-    return step
-
-
-def _leads_on(reader: Reader, use: Any, softmax: Softmax) -> bool:
-    """Whether a use takes the probabilities out of the softmax, as one of its own copies may."""
-    if use not in softmax.steps:
-        return True
-    copies = axes.is_copy(use) or use.name == "_to_copy"
-    return copies and any(_leads_on(reader, later, softmax) for later in reader.uses(use.output))
-
-
-def lay_out_tail(tail: Tail, layout: Layout) -> list[Layout]:
-    """The layout of the probabilities before each step, and at the product."""
-    layouts = [layout]
-    for step, _ in tail.before:
-        found = axes.forward(step, layouts[-1])
+def lay_out_tail(tail: Tail, layout: Layout) -> tuple[list[Layout], list[tuple[Dim, int]]]:
+    """The layout of the probabilities before each step and at the product, and the parts of them
+    that are taken on the way."""
+    layouts, parts = [layout], []
+    for step, _, output, _ in tail.before:
+        if step.name not in axes.PARTS or axes.is_view(step):
+            found = axes.forward(step, layouts[-1])
+        elif output.fake.numel() and (part := axes.part_of(step, output, layouts[-1])):
+            found = part[0]
+            parts.append(part[1:])
+        else:
+            raise cannot_fuse(step)
         if found is None:
             raise Declined(f"`{label_of(step.node)}` mixes the axes of the probabilities")
         layouts.append(found)
-    return layouts
+    return layouts, parts
 
 
 def weighting_of(
     tail: Tail, layouts: list[Layout], follower: Follower, dtype: torch.dtype
 ) -> Weighting:
-    found = Weighting(E.const(1.0, dtype))
-    for (step, probs), layout in zip(tail.before, layouts[1:]):
-        if follower.training and step.output.cuts_gradient:
+    one = E.const(1.0, dtype)
+    found, is_summed = Weighting(one), False
+    for (step, probs, output, is_sum), layout in zip(tail.before, layouts[1:]):
+        if follower.training and output.cuts_gradient:
             raise Declined("the probabilities are detached")
-        if follower.training and any(x.fake.requires_grad for x in step.inputs if x is not probs):
-            raise Declined("the probabilities meet a tensor that needs a gradient")
-        if axes.is_view(step):
+        if axes.is_view(step) or step.name in axes.PARTS:
             continue
-        if step.name == "dropout":
+        others = [x for x in step.inputs if x is not probs]
+        operand = functools.partial(_operand, follower, step, probs, layout)
+        if is_sum:
+            is_summed = True
+            if probs is not step.first:
+                alpha = E.cast(follower.captures.number(step.args["alpha"]), dtype)
+                sign = alpha if step.name == "add" else -alpha
+                found = found._replace(factor=found.factor * sign)
+        elif follower.training and any(x.fake.requires_grad for x in others):
+            learned = Weighting(found.row_factor or one)
+            factor = _scaled_by(pointwise.translate(step, operand), learned, step).factor
+            if step.name not in ("mul", "div") or not axes.read_by(factor).isdisjoint(
+                axes.leaves(follower.key)
+            ):
+                raise Declined("the probabilities meet a tensor that needs a gradient")
+            found = found._replace(row_factor=factor)
+        elif step.name == "dropout":
             found = found._replace(kept=found.kept * (1 - float(step.args["p"])))
-        elif step.name == "nan_to_num" and not step.args["nan"]:
-            if not _is_finite(found.factor):
+        elif step.name == "nan_to_num" and not step.args["nan"] and not is_summed:
+            if found.row_factor or not _is_finite(found.factor):
                 raise Declined("`nan_to_num` follows a factor that may not be finite")
             found = found._replace(wipes_nan=True)
         else:
-            operand = functools.partial(_operand, follower, step, probs, layout)
             found = _scaled_by(pointwise.translate(step, operand), found, step)
+    if is_summed and not axes.read_by(found.factor):  # cheaper on the result than on each weight
+        return found._replace(factor=one, row_factor=found.factor * (found.row_factor or one))
     return found
 
 
@@ -139,7 +113,7 @@ def _scaled_by(e: Expr, found: Weighting, step: Step) -> Weighting:
         return found
     varying = [x for x in e.args if "score" in x.reads]
     if len(varying) != 1 or not varying[0].dtype.is_floating_point:
-        raise _cannot_fuse(step)
+        raise cannot_fuse(step)
     (inner,), others = varying, [x for x in e.args if "score" not in x.reads]
     found = _scaled_by(inner, found, step)
     if e.op in ("cast", "narrow") and e.dtype.is_floating_point:
@@ -152,7 +126,7 @@ def _scaled_by(e: Expr, found: Weighting, step: Step) -> Weighting:
         return found._replace(
             factor=E.where(condition, 0.0, found.factor), zeroed=found.zeroed | condition
         )
-    raise _cannot_fuse(step)
+    raise cannot_fuse(step)
 
 
 def final_division(

@@ -145,8 +145,21 @@ class Writes:
         made = bisect.bisect_right(self._positions(example(tensor)), self.position[tensor])
         return self.before(tensor, reader) > made
 
-    def any_between(self, first: Node, last: Node) -> bool:
-        return any(first < writer < last for writer in self.writers)
+    def forbid_moving(self, nodes: list[Node], last: Node) -> bool:
+        """Whether these, moved up to `last`, would pass a call that writes what they touch, or
+        touches what they write."""
+
+        def touched(node: Node) -> set[Any]:
+            inputs = tensors_in([*map(example, node.all_input_nodes)])
+            return {storage_of(x) if is_dense(x) else None for x in inputs}
+
+        for node in nodes:
+            passed = node
+            while (passed := passed.next) <= last:
+                writes = node in self.writers or passed in self.writers
+                if writes and passed not in nodes and touched(node) & touched(passed):
+                    return True
+        return False
 
     def is_written(self, x: Tensor) -> bool:
         return bool(self._positions(x))

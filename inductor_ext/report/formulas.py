@@ -68,16 +68,21 @@ class Formulas:
         def unfolded(e: Expr) -> Expr:
             return E.transform(e, self._unfolder.unfold)
 
-        masking = masking_of(score)
+        one = E.const(1.0, score.dtype)
+        masking = masking_of(site.analysed(score))
         visible, logit = unfolded(masking.visible), unfolded(masking.inner)
         if masking.visible is not masking.unmasked:  # a tensor that may hide keys is a bias too
             known = {x: E.TRUE for x in _conjuncts(visible)}
             logit = E.substitute(unfolded(score), known | {~x: E.FALSE for x in known})
-        weight = site.weight and unfolded(site.weight)
+        factors = [unfolded(e) for e in (site.weight, site.row_factor) if e and e is not one]
+        weight = functools.reduce(Expr.__mul__, factors) if factors else None
         name = self._slot_names([visible, logit, weight or E.ZERO]).__getitem__
         parts = [
             describe(logit, name),
             weight and f"weights * {describe(weight, name, as_factor=True)}",
+            not site.normalises and "no softmax",
+            site.addends and f"{len(site.addends) + 1} products",
+            site.pages and "paged",
             site.sinks and "sinks",
             site.dropout and f"dropout {site.dropout:g}",
         ]

@@ -17,7 +17,7 @@ from inductor_ext.match.state import example
 from inductor_ext.report.replay import replay
 from inductor_ext.report.site import SiteReport
 from torch_tiles.kernels.plan import hint, known
-from torch_tiles.ops.scored_attention import scored_attention
+from torch_tiles.ops.scored_attention import length_of, scored_attention
 from torch_tiles.portable.attention import tile_states
 from torch_tiles.routes import Route
 from torch_tiles.score import expr as E
@@ -77,13 +77,14 @@ def _shape(op: Node) -> list[Any]:
         shapes = ((node, getattr(example(node), "shape", ())) for node in op.graph.nodes)
         return next((x, d) for x, shape in shapes for d, m in enumerate(shape) if known(m == n))
 
-    query, key = (example(_argument(op, name)).shape for name in ("query", "key"))
-    return [holder(n) for n in (*query[:3], key[2])]
+    query, key = (example(_argument(op, name)) for name in ("query", "key"))
+    pages = example(_argument(op, "pages"))
+    return [holder(n) for n in (*query.shape[:3], length_of(key, pages))]
 
 
 def _captures(op: Node) -> dict[int, Node]:
     """Those that the mask reads, by slot."""
-    score = parse(_argument(op, "program")).score
+    score = parse(_argument(op, "program")).analysed
     slots = E.slots_of(state_of(score)) | E.slots_of(masking_of(score).visible)
     return {slot: _argument(op, "captures")[slot] for slot in slots}
 
@@ -94,7 +95,7 @@ def _mask_inputs(op: Node) -> list[Node]:
 
 
 def _tiles(op: Node, kernel: str | None, values: dict[Node, Any]) -> Tensor:
-    score = parse(_argument(op, "program")).score
+    score = parse(_argument(op, "program")).analysed
     shape = [values[n[0]].shape[n[1]] if isinstance(n, tuple) else n for n in _shape(op)]
     captures: Any = {slot: values[node].cpu() for slot, node in _captures(op).items()}
     sizes = [hint(example(n)) for n in _argument(op, "sizes")]

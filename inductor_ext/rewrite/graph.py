@@ -14,7 +14,7 @@ from inductor_ext.match.captures import Captures
 from inductor_ext.match.find import Unfused, find_sites, may_be_site, reason_for
 from inductor_ext.match.products import find_products
 from inductor_ext.match.reader import Reader
-from inductor_ext.match.site import Site
+from inductor_ext.match.state import ancestors, example
 from inductor_ext.match.writes import Writes
 from inductor_ext.options import Options
 from inductor_ext.report import Fusion, SiteReport, source_of
@@ -32,6 +32,7 @@ from torch_tiles.kernels.target import target_of
 
 log = logging.getLogger(__name__)
 Reports = list[tuple[Node, SiteReport]]
+_STILL_BUILT = "; the scores are still built for their other uses"
 
 
 class Scope(NamedTuple):
@@ -105,12 +106,13 @@ def _replace_sites(graph: Graph, options: Options, scope: Scope) -> Reports:
     reports: Reports = []
     emitter, writes = Emitter(graph), None
 
-    def attempt(kind: str, anchor: Node, rewrite: Callable[[], Fusion]) -> None:
+    def attempt(kind: str, anchors: list[Node], rewrite: Callable[[], list[Fusion]]) -> Reports:
         try:
-            report = SiteReport(kind, source_of(anchor), fusion=rewrite())
+            found = [SiteReport(kind, source_of(n), fusion=x) for n, x in zip(anchors, rewrite())]
         except Exception as error:  # a site that is left alone is still right
-            report = SiteReport(kind, source_of(anchor), reason=reason_for(error))
-        reports.append((anchor, report))
+            reason = reason_for(error)
+            found = [SiteReport(kind, source_of(n), reason) for n in anchors]
+        return list(zip(anchors, found))
 
     if any(map(may_be_site, graph.nodes)):
         writes = Writes(graph)
@@ -118,32 +120,35 @@ def _replace_sites(graph: Graph, options: Options, scope: Scope) -> Reports:
         reader = Reader(graph, writes, scope.autocasts)
         captures = Captures(reader, compiles_head_size=lambda device: bool(target_of(device)))
         rewriter = AttentionRewriter(reader, captures, emitter, options, scope.checkpointed)
-        sites = list(find_sites(graph, reader, captures))
+        found = list(find_sites(graph, reader, captures))
+        sums = [terms for terms in found if isinstance(terms, list)]
+        sites = [site for terms in sums for site in terms]
         formulas = Formulas(reader, captures, scope.names)
-        written = {
-            site.anchor: formulas.of(site, mark_tables(site.score, captures))
-            for site in sites
-            if isinstance(site, Site)
-        }
-
-        def rewrite_attention(site: Site) -> Fusion:
-            mask, score = written[site.anchor]
-            return rewriter.rewrite(site)._replace(mask=mask, score=score)
-
-        for site in sites:
-            if isinstance(site, Unfused):
-                report = SiteReport("attention", source_of(site.anchor), site.reason)
-                reports.append((site.anchor, report))
-            else:
-                attempt("attention", site.anchor, functools.partial(rewrite_attention, site))
+        written = [formulas.of(site, mark_tables(site.score, captures)) for site in sites]
+        for terms in sums:
+            anchors = [site.anchor for site in terms]
+            reports += attempt("attention", anchors, functools.partial(rewriter.rewrite, terms))
         _remove_unused(graph, reader, list(emitter.replaced))
+        needed = _needed(graph, writes)
+        for site, (mask, score), (_, report) in zip(sites, written, reports):
+            if report.fusion:
+                why = report.fusion.why + _STILL_BUILT * (site.product in needed)
+                report.fusion = report.fusion._replace(why=why, mask=mask, score=score)
+        for anchor, reason in (each for each in found if isinstance(each, Unfused)):
+            reports.append((anchor, SiteReport("attention", source_of(anchor), reason)))
     for product in find_products(graph, writes):
         if suits_template(product, options):
             rewrite = functools.partial(rewrite_product, product, emitter, options)
-            attempt("matmul", product.node, rewrite)
+            reports += attempt("matmul", [product.node], lambda rewrite=rewrite: [rewrite()])  # type: ignore[misc]
             if not product.node.users:
                 graph.erase_node(product.node)
     return reports
+
+
+def _needed(graph: Graph, writes: Writes) -> set[Node]:
+    """For the graph's outputs, or for what it writes into its inputs."""
+    stores = [call for call, x in writes.in_place.items() if writes.is_input(example(x))]
+    return ancestors([graph.output_node(), *stores])
 
 
 def _remove_unused(graph: Graph, reader: Reader, replaced: list[Node]) -> None:

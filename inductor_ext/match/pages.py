@@ -1,0 +1,125 @@
+"""Follow gathered keys and values back to the pages that they are gathered from."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+
+from inductor_ext.match import axes
+from inductor_ext.match.axes import Axis, Dim, Layout
+from inductor_ext.match.captures import Captures, Read
+from inductor_ext.match.indexing import Follower
+from inductor_ext.match.operands import Operand
+from inductor_ext.match.pointwise import Unsupported
+from inductor_ext.match.reader import Reader, Value
+from inductor_ext.match.site import Frame, Pages, Site, assign_axes, with_frame
+from inductor_ext.match.state import example, traced
+from torch_tiles.score import expr as E
+from torch_tiles.score.expr import Expr
+from torch_tiles.score.program import MAX_DEPTH
+
+
+class _TableFollower(Follower):
+    """Goes on through index arithmetic, which may be spelled for keys and again for values."""
+
+    def _check_cost(self, value: Value, layout: Layout, found: Expr) -> None:
+        if found.depth > MAX_DEPTH // 2:
+            raise Unsupported("cheaper to load than to compute")
+
+
+def finish(reader: Reader, captures: Captures, site: Site) -> Site:
+    """The site with its axes assigned. It reads pages in place if one table gathers both keys and
+    values."""
+    if site.key.gather and site.value.gather and not site.addends:
+        with contextlib.suppress(Unsupported):  # then the gathered tensors serve
+            site = _paged(reader, captures, site)
+    return with_frame(site, captures)
+
+
+def _paged(reader: Reader, captures: Captures, site: Site) -> Site:
+    frame, training = site.frame, example(site.result).requires_grad
+    features = frame.key_features + frame.value_features
+    follower = _TableFollower(reader, captures, features, frame.key, training)
+    sources = [_source_of(follower, x) for x in (site.key, site.value)]
+    if any(example(x.read.node).dtype != site.dtype for x in sources):
+        raise Unsupported("pages that would all be converted")
+    held = [axes.leaves(*x.layout) for x in sources]
+    picked = axes.read_by(*(axis.position for each in held for axis in each if axis.position))
+    keys, own = axes.leaves(frame.key), axes.leaves(frame.batch, frame.heads)
+    if picked.isdisjoint(keys) or not picked.isdisjoint(axes.leaves(features)):
+        raise Unsupported("a gather of something else than keys")
+    in_page = [axis not in picked and all(axis in each for each in held) for axis in keys]
+    split = max(i for i, inside in enumerate(in_page) if not inside) + 1
+    free = tuple(axis for axis in own if axis not in picked)
+
+    def stacks(heads: Dim) -> list[Dim]:
+        """All other axes of each source number its pages."""
+        rest = axes.leaves(heads, keys[split:], features)
+        return [tuple(axis for axis in each if axis not in rest) for each in held]
+
+    def is_view(heads: Dim) -> bool:
+        dims = zip(sources, stacks(heads))
+        return all(_merges(x, dim) for x, stack in dims for dim in (stack, heads, keys[split:]))
+
+    heads = next(filter(is_view, (free[-1:], free, ())), free[-1:])
+    copies = not is_view(heads) or any(_is_copied(reader, x, site) for x in sources)
+    if copies and _numel(sources[0]) > _numel(site.key):
+        raise Unsupported("pages that cost more to copy than to gather")
+
+    frame = frame._replace(batch=tuple(axis for axis in own if axis not in heads), heads=heads)
+    table_frame = Frame(frame.batch, (), (), (), keys[:split], (), (), frame.pinned)
+    key_pages, value_pages = stacks(heads)
+    table, *others = (
+        assign_axes(_number(captures, stack), table_frame, captures) for stack in stacks(heads)
+    )
+    if others != [table] or not axes.equal(axes.size_of(key_pages), axes.size_of(value_pages)):
+        raise Unsupported("two tables")
+    checks = [assign_axes(check, table_frame, captures) for check in follower.checks]
+    pages = Pages(table, table_frame.shape, checks, key_pages, value_pages, keys[split:])
+    return dataclasses.replace(site, frame=frame, key=sources[0], value=sources[1], pages=pages)
+
+
+def _source_of(follower: Follower, operand: Operand) -> Operand:
+    assert operand.gather is not None
+    step, layout = operand.gather
+    source, layout = step.first, follower.before_gather(step, layout)
+    while not source.is_result:
+        if source.made_by is None or not axes.is_copy(source.made_by):
+            raise Unsupported("pages that are made inside the gathering call")
+        source = source.made_by.first
+    held = axes.leaves(*layout)
+    if len(set(held)) < len(held) or not source.fake.numel():
+        raise Unsupported("a diagonal")
+    return operand._replace(read=Read(source.node, step.node), layout=layout)
+
+
+def _number(captures: Captures, stack: Dim) -> Expr:
+    number = E.ZERO
+    for axis in stack:
+        number = number * captures.number(axis.size) + (axis.position or axes.placeholder((axis,)))
+    return number
+
+
+def _merges(source: Operand, dim: Dim) -> bool:
+    """Whether these axes can be viewed as one dimension."""
+    strides: dict[Axis, int] = {}
+    for own, stride in zip(map(axes.leaves, source.layout), example(source.read.node).stride()):
+        strides |= {axis: stride * axes.size_of(own[i + 1 :]) for i, axis in enumerate(own)}
+    return all(
+        axes.equal(strides.get(outer, 0), strides.get(inner, 0) * inner.size)
+        for outer, inner in itertools.pairwise(dim)
+    )
+
+
+def _is_copied(reader: Reader, source: Operand, site: Site) -> bool:
+    """Because it may be written before the fused op, or its backward, reads it."""
+    writes, (node, by, _) = reader.writes, source.read
+    exposed = writes.is_callers(example(node)) or writes.is_written_after(example(node), by)
+    overwritten = writes.before(node, by) != writes.before(node, site.result)
+    return overwritten or (exposed and example(site.result).requires_grad)
+
+
+def _numel(operand: Operand) -> int:
+    return math.prod(map(traced, example(operand.read.node).shape))

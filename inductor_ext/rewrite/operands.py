@@ -1,0 +1,45 @@
+"""A site's queries, keys and values as the fused op takes them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from inductor_ext.match import axes
+from inductor_ext.match.axes import Dim
+from inductor_ext.match.operands import Operand
+from inductor_ext.match.site import Site
+from inductor_ext.rewrite.layouts import rearrange
+from inductor_ext.rewrite.tables import Inputs
+
+
+def operands_of(site: Site, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """And the page table, if there is one."""
+    frame, pages = site.frame, site.pages
+
+    def arranged(operand: Operand, *dims: Dim) -> Tensor:
+        x, layout = inputs.fetch(operand.read, operand.dtype), operand.layout
+        for axis in [axis for axis in axes.leaves(*layout) if axis in frame.pinned]:
+            rest = [(other,) for other in axes.leaves(*layout) if other is not axis]
+            x, layout = rearrange(x, layout, [(axis,), *rest]).select(0, frame.pinned[axis]), rest
+        return rearrange(x, layout, list(dims)).to(site.dtype)
+
+    rows, columns = frame.score_dims[:3], [frame.batch, frame.heads, frame.key]
+    query = arranged(site.query, *rows, frame.key_features)
+    if pages:
+        for check in pages.checks:
+            inputs.require(check, pages.shape)
+        key = arranged(site.key, pages.of_keys, frame.heads, pages.within, frame.key_features)
+        value = arranged(
+            site.value, pages.of_values, frame.heads, pages.within, frame.value_features
+        )
+        return query, key, value, inputs.tabulate(pages.table, pages.shape)[:, 0, 0]
+    key = arranged(site.key, *columns, frame.key_features)
+    if site.addends:
+        queries, keys = [query], [key]
+        for addend in site.addends:
+            more = arranged(addend.query, *rows, addend.features)
+            queries.append(more if addend.factor == 1 else more * addend.factor)
+            keys.append(arranged(addend.key, *columns, addend.features))
+        query, key = torch.cat(queries, -1), torch.cat(keys, -1)
+    return query, key, arranged(site.value, *columns, frame.value_features), None
