@@ -75,13 +75,18 @@ def quick_stride_analysis() -> Iterator[None]:
         yield
 
 
-def forward_mode_entries() -> list[Any]:
-    """The calls with which a Dynamo graph enters forward-mode differentiation."""
+def functorch_calls(*names: str) -> list[Any]:
+    """The functions of these names with which a Dynamo graph runs a `torch.func` transform."""
     from torch._functorch import predispatch
 
-    homes = (predispatch, torch._C, torch._C._functorch)
-    names = ("_enter_dual_level", "_jvp_increment_nesting")
+    homes = (predispatch, torch, torch._C, torch._C._functorch)
     return [getattr(home, name) for home in homes for name in names if hasattr(home, name)]
+
+
+def without_jvp(x: torch.Tensor) -> torch.Tensor:
+    """What `torch.func.jvp` wrapped, or else the tensor itself."""
+    functorch = torch._C._functorch
+    return functorch.get_unwrapped(x) if functorch.is_gradtrackingtensor(x) else x
 
 
 def checkpoint_operators() -> list[Any]:

@@ -18,7 +18,7 @@ from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.site import Site, assign_axes, choose_frame
 from inductor_ext.match.state import example
 from inductor_ext.match.sums import Sum
-from inductor_ext.match.tails import Tail
+from inductor_ext.match.tails import Tail, cannot_fuse
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import gradients
 from torch_tiles.score.expr import Expr
@@ -51,9 +51,13 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, tail: Tail
     key, query = (
         trace(factors[i], sides[i], head.product.node, True) for i in (head.side, 1 - head.side)
     )
-    value = trace(tail.product.inputs[1 - tail.side], value_layout, tail.product.node, False)
+    sums_rows = tail.product.name == "sum"
+    if sums_rows:
+        value = key._replace(gather=None)
+    else:
+        value = trace(tail.product.inputs[1 - tail.side], value_layout, tail.product.node, False)
     if softmax.total is not None:
-        if parts or any(link.is_sum for link in tail.before):
+        if parts or sums_rows or any(link.is_sum for link in tail.before):
             raise Declined("the exponentials are not divided by their sum alone")
         result = weights.final_division(reader, result, result_layout, layout, softmax)
 
@@ -93,7 +97,9 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, tail: Tail
     frame = choose_frame(
         whole, query_dim, key_dim, (features, value_features), [*keys, value], parts
     )
-    has_state = softmax.normalises and not (extra or parts or (sink and not sink.is_late))
+    has_state = softmax.normalises and not (
+        extra or parts or sums_rows or (sink and not sink.is_late)
+    )
     site = Site(
         anchor, result.node, result_layout, frame, query, key, value, dtype, score,
         weight=weighting.factor,
@@ -101,9 +107,10 @@ def match_attention(reader: Reader, captures: Captures, anchor: Node, tail: Tail
         sinks=sinks and (sinks if sinks.dtype.is_floating_point else E.cast(sinks, score.dtype)),
         late_sinks=bool(sink and sink.is_late),
         normalises=softmax.normalises,
+        sums_rows=sums_rows,
         dropout=round(1 - weighting.kept, 12),
         wipes_nan=weighting.wipes_nan,
-        lse=maxima.row_sums(reader, softmax, layout, result.node),
+        lse=None if sums_rows else maxima.row_sums(reader, softmax, layout, result.node),
         maxima=[*maxima.find_maxima(reader, head, softmax, result.node)] if has_state else [],
         addends=total.addends,
         product=head.product.node,
@@ -119,17 +126,28 @@ def _lay_out_values(
     captures: Captures, tail: Tail, probs: Layout, keys: Dim
 ) -> tuple[Dim, Layout, Layout]:
     """The values' features, the values' layout, and the result's."""
+    if tail.product.name == "sum":
+        dims = {d % len(probs) for d in tail.product.args.get("dim") or ()}
+        if not dims or set(axes.leaves(*(probs[d] for d in dims))) != set(axes.leaves(keys)):
+            raise cannot_fuse(tail.product)
+        kept = [dim for d, dim in enumerate(probs) if d not in dims or tail.product.args["keepdim"]]
+        return (), [], _viewed(tail.after, axes.without(kept, axes.leaves(keys)))
     *lead, outer, inner = probs
-    if axes.leaves(outer if tail.side else inner) != axes.leaves(keys):
+    summed = outer if tail.side else inner  # an einsum may take an image's axes in any order
+    if set(axes.leaves(summed)) != set(axes.leaves(keys)):
         raise Declined("the second product does not sum over the softmax's axis")
     features = axes.fresh(captures.head_size(tail.product.output, -2 if tail.side else -1))
-    values = [*lead, features, keys] if tail.side else [*lead, keys, features]
+    values = [*lead, features, summed] if tail.side else [*lead, summed, features]
     result = [*lead, features, inner] if tail.side else [*lead, outer, features]
-    for step in tail.after:
-        if (viewed := axes.forward(step, result)) is None:
+    return features, values, _viewed(tail.after, result)
+
+
+def _viewed(views: list[Step], layout: Layout) -> Layout:
+    for step in views:
+        if (viewed := axes.forward(step, layout)) is None:
             raise Declined("the result's axes are mixed")
-        result = viewed
-    return features, values, result
+        layout = viewed
+    return layout
 
 
 def _row_dims(rows: Dim, layout: Layout) -> list[Dim]:

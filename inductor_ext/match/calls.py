@@ -64,7 +64,14 @@ DETACH = Functions(*spellings("detach"), compat.DATA_ATTRIBUTE)
 CHECKPOINT = Functions(*compat.checkpoint_operators())
 FLEX_ATTENTION = Functions(torch.ops.higher_order.flex_attention)
 USERS_KERNEL = Functions(compat.users_kernel_operator())
-_HIGHER_DERIVATIVE = Functions(torch.autograd.grad, *compat.forward_mode_entries())
+HIGHER_DERIVATIVE = Functions(
+    torch.autograd.grad, *compat.functorch_calls("_enter_dual_level", "_jvp_increment_nesting")
+)
+# Run alone, these look like aliases, but they add or remove a tangent.
+TRANSFORM_EDGE = Functions(
+    *compat.functorch_calls("_make_dual", "_unpack_dual", "_wrap_for_grad", "_unwrap_for_grad")
+)
+GRAD_MODE = Functions(torch._C._set_grad_enabled, torch.autograd.grad_mode._enter_inference_mode)
 
 
 def is_custom_op(function: Any) -> bool:
@@ -90,7 +97,7 @@ def is_pytorchs(function: Any) -> bool:
 
 
 def takes_higher_derivatives(graph: Graph) -> bool:
-    return any(node in _HIGHER_DERIVATIVE for node in graph.nodes)
+    return any(node in HIGHER_DERIVATIVE for node in graph.nodes)
 
 
 def subgraph_of(node: Node) -> GraphModule | None:

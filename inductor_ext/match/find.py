@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from inductor_ext.match import calls, tracing, unnormalised
+from inductor_ext.match import calls, forward_mode, tracing, unnormalised
 from inductor_ext.match.attention import match_attention
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.pointwise import Unsupported
@@ -20,7 +19,7 @@ from inductor_ext.match.sdpa import match_sdpa
 from inductor_ext.match.site import Site
 from inductor_ext.match.softmax import read_softmax
 from inductor_ext.match.state import example
-from inductor_ext.match.tails import PRODUCTS, Tails, check_other_uses
+from inductor_ext.match.tails import PRODUCTS, Tail, Tails, check_other_uses
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +51,12 @@ def may_be_site(node: Node) -> bool:
 
 def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[list[Site] | Unfused]:
     """Each list holds the terms of one result."""
-    differentiates = calls.takes_higher_derivatives(graph)
+    only_forward_mode = any(map(forward_mode.is_inside, graph.nodes))
+    differentiates = calls.takes_higher_derivatives(graph) and not only_forward_mode
     paths = Tails(reader)
     anchors: dict[Value, Node] = {}  # of the softmaxes, by their probabilities
     reasons: dict[Node, str | None] = {}  # None once one of its products is matched
+    results: set[Node] = set()
 
     def match_sum(product: Step, side: int) -> list[Site]:
         terms = paths.into(product, side)
@@ -63,52 +64,73 @@ def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[lis
             check_other_uses(reader, tail, terms)
         return [match_attention(reader, captures, anchors[x.softmax.probs], x) for x in terms]
 
-    def at(node: Node) -> list[Site]:
-        """A softmax is only noted, until its products come."""
-        if node in calls.PRODUCT:
-            return [] if differentiates else _without_softmax(reader, captures, node)
+    def note_softmax(node: Node) -> Site | None:
+        """Its sites come with its products, but a call of SDPA is one itself."""
         steps = reader.steps(node)
         if not steps and node not in calls.EXP:
             raise Declined(_UNREADABLE if not tracing.can_trace(node) else _RESHAPED)
         softmax = None if node in calls.SDPA else read_softmax(reader, node)
         if differentiates and (softmax or node in calls.SDPA):
-            raise Declined("the graph takes forward-mode or higher derivatives")
+            raise Declined("the graph takes derivatives other than by one `torch.func.jvp`")
         if softmax:
             paths.add(softmax)
             anchors[softmax.probs] = node
             reasons[node] = "the probabilities only scale those of another softmax"
-        return [match_sdpa(reader, captures, steps[0])] if node in calls.SDPA else []
+        return match_sdpa(reader, captures, steps[0]) if node in calls.SDPA else None
 
-    for node in filter(reader.live.__contains__, graph.nodes):
-        sites: list[Site] = []
+    def sums_at(node: Node) -> list[list[Site]]:
         for (product, side), softmaxes in paths.products.get(node, {}).items():
             try:
-                sites = sites or match_sum(product, side)
-            except Exception as error:  # a site that is left alone is still right
-                reason = reason_for(error)
-                reasons |= {n: reasons[n] and reason for n in (anchors[x.probs] for x in softmaxes)}
+                return [match_sum(product, side)]
+            except Exception as error:
+                reason, nodes = reason_for(error), [anchors[x.probs] for x in softmaxes]
+                if product.name in PRODUCTS:
+                    reasons.update({n: reasons[n] and reason for n in nodes})
+        if node in paths.products or node in results or not may_be_site(node):
+            return []
+        if node in calls.PRODUCT:
+            return [] if differentiates else [[x] for x in _without_softmax(reader, captures, node)]
+        return [[site]] if (site := note_softmax(node)) else []
+
+    for node in filter(reader.live.__contains__, graph.nodes):
         try:
-            sites = at(node) if node not in paths.products and may_be_site(node) else sites
-        except Exception as error:
-            reasons[node] = reason_for(error)
-        if sites:
-            reasons |= {site.anchor: None for site in sites}
-            yield sites
+            sums = sums_at(node)
+        except Exception as error:  # a site that is left alone is still right
+            sums, reasons[node] = [], reason_for(error)
+        for sites in sums:
+            if sites[0].result not in results:
+                results.add(sites[0].result)
+                reasons.update({site.anchor: None for site in sites})
+                yield sites
     for node, why in reasons.items():
         if why and (node in calls.SDPA or _lies_between_products(node)):
             yield Unfused(node, why)
 
 
 def _without_softmax(reader: Reader, captures: Captures, node: Node) -> list[Site]:
-    """Most chains of products are no attention, so those that are left alone get no reason."""
-    products = [step for step in reader.steps(node) if step.name in PRODUCTS]
-    for product, side in itertools.product(products[-1:], (0, 1)):
-        with contextlib.suppress(Declined, Unsupported):
-            tail = unnormalised.tail_into(reader, product, side)
-            check_other_uses(reader, tail, [tail])
-            site = match_attention(reader, captures, node, tail)
+    """Every site that shares this product's scores. Unless returned, they must not be built.
+
+    Most chains of products are no attention, so those that are left alone get no reason.
+    """
+
+    output = node.graph.output_node()
+
+    def match(product: Step | Node) -> tuple[Tail, Site]:
+        if isinstance(product, Step) and product.name in (*PRODUCTS, "sum"):
+            for side in range(len(product.inputs)):
+                with contextlib.suppress(Declined, Unsupported):
+                    tail = unnormalised.tail_into(reader, product, side)
+                    check_other_uses(reader, tail, [tail])
+                    return tail, match_attention(reader, captures, product.node, tail)
+        raise Declined("no attention")
+
+    with contextlib.suppress(Declined):
+        for product in [step for step in reader.steps(node) if step.name in PRODUCTS][-1:]:
+            tail, site = match(product)
             if unnormalised.is_attention(reader, captures, site):
-                return [site]
+                others = unnormalised.other_ends(reader, tail, site)
+                sites = [site, *(match(end)[1] for end in others if end is not output)]
+                return sorted(sites, key=lambda site: site.result)
     return []
 
 

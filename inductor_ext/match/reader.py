@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext.match import calls, modes, tracing
+from inductor_ext.match import calls, forward_mode, modes, tracing
 from inductor_ext.match.state import example, is_plain, tensors_in
 from inductor_ext.match.writes import Writes
 
@@ -80,7 +80,8 @@ class Reader:
     def __init__(self, graph: Graph, writes: Writes, outer_autocasts: modes.Autocasts) -> None:
         self.autocasts = modes.autocasts_by_node(graph, outer_autocasts)
         self.writes = writes
-        self.untracked = modes.nodes_without_autograd(graph)
+        untracked = modes.nodes_without_autograd(graph)
+        self.untracked = {node for node in untracked if not forward_mode.is_inside(node)}
         self.value = functools.cache(
             lambda node: Value(example(node), node, True, tracked=node not in self.untracked)
         )

@@ -13,12 +13,12 @@ from inductor_ext.match.calls import label_of
 from inductor_ext.match.indexing import TRIANGLES
 from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
 from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import dependents_until
 from inductor_ext.match.sums import Sum, is_plain_sum
+from inductor_ext.match.tails import PRODUCTS, ends_of, feeds
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 
-_PRODUCTS = ("bmm", "mm", "baddbmm")
+_PRODUCTS = (*PRODUCTS, "baddbmm")
 _LONGEST_CHAIN = 100
 
 
@@ -48,7 +48,7 @@ def find_head(reader: Reader, softmax: Softmax, result: Node, training: bool) ->
             held = [*head.layouts, *(x for step in softmax.steps for x in step.outputs)]
             for value in [x for x in held if not _carries_probs(x, softmax)]:
                 for use in reader.uses(value):
-                    if use not in inside and not _is_only_reported(reader, use, result):
+                    if use not in inside and not _may_share(reader, use, softmax, result):
                         raise Declined(f"the scores {describe_use(use)} as well")
             return head
         except Declined as declined:
@@ -56,24 +56,19 @@ def find_head(reader: Reader, softmax: Softmax, result: Node, training: bool) ->
     raise objection
 
 
-def _is_only_reported(reader: Reader, use: Step | Node, result: Node) -> bool:
+def _may_share(reader: Reader, use: Step | Node, softmax: Softmax, result: Node) -> bool:
     """Whether the scores are only returned, or their maximum is taken, apart from the site.
 
     What came back into it, as a top-k threshold does, would be rounded unlike our own scores.
     """
-    pending, seen = [use], set()
-    while pending:
-        if (use := pending.pop()) in seen:
-            continue
-        seen.add(use)
-        if not isinstance(use, Step):
-            if use.op != "output":
-                return False
-        elif axes.is_view(use) or pointwise.is_pointwise(use):
-            pending += reader.uses(use.output)
-        elif use.name not in ("amax", "max") or result in dependents_until(use.node, result):
-            return False
-    return True
+
+    def is_harmless(end: Step | Node) -> bool:
+        if not isinstance(end, Step):
+            return end.op == "output"
+        is_site = not softmax.normalises and end.name in (*PRODUCTS, "sum")
+        return is_site or (end.name in ("amax", "max") and not feeds(end, result))
+
+    return all(map(is_harmless, ends_of(reader, use)))
 
 
 def score_of(head: Head, softmax: Softmax, total: Sum) -> Expr:
@@ -163,7 +158,7 @@ def _lay_out(reader: Reader, product: Step, steps: list[Step], softmax: Softmax)
         raise Declined("the scores are written in place through another view")
     keys = axes.leaves(layouts[softmax.logits][softmax.dim])
     for side in (1, 0):
-        if keys == axes.leaves(layouts[product.output][side - 2]):
+        if set(keys) == set(axes.leaves(layouts[product.output][side - 2])):
             return Head(product, chain, layouts, side)
     raise Declined("the softmax is not along the keys of a product")
 

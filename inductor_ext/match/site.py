@@ -81,6 +81,7 @@ class Site:
     sinks: Expr | None = None
     late_sinks: bool = False  # they have no part in the rows' maxima
     normalises: bool = True
+    sums_rows: bool = False  # every value is one, and `value` is not read
     dropout: float = 0.0
     nan_rows: bool = True
     wipes_nan: bool = False  # a row with a NaN score is zero too

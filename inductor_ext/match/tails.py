@@ -1,20 +1,22 @@
 """The ways from softmaxes to the products that take their weights.
 
-One softmax may reach several products, and one product may take a sum of several softmaxes.
+One softmax may reach several products, and one product may take a sum of several softmaxes. A sum
+along the keys counts as a product too, with values that are all one.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from inductor_ext.match import axes, pointwise
+from inductor_ext.match.indexing import TRIANGLES
 from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
 from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import traced
+from inductor_ext.match.state import dependents_until, traced
 
 PRODUCTS = ("bmm", "mm")
 _MOST_TERMS, _LONGEST = 4, 100
@@ -61,14 +63,15 @@ class Tails:
             for use in onward_uses(reader, value, softmax):
                 if not isinstance(use, Step) or not reader.source(value, use.node):
                     obstacles.append(use)
-                elif use.name in PRODUCTS:
+                elif use.name in (*PRODUCTS, "sum"):
                     found.append((use, use.inputs.index(value)))
                 elif _passes_on(use):
                     pending += [x for x in use.outputs if x not in seen]
                     seen.update(use.outputs)
                 else:
                     obstacles.append(use)
-        if not found:
+        if all(step.name == "sum" for step, _ in found):
+            obstacles += [step for step, _ in found]
             unused = Declined("the probabilities are not used")
             raise cannot_fuse(obstacles[0]) if obstacles else unused
         self._starts[softmax.probs] = softmax
@@ -141,6 +144,11 @@ def check_other_uses(reader: Reader, tail: Tail, terms: Sequence[Tail]) -> None:
     for use in _flat(others):
         if not isinstance(use, Step) and use.op != "output":  # a hook, perhaps
             raise Declined(f"the probabilities {describe_use(use)} as well")
+        sums = {link.step for link in tail.before if link.is_sum}
+        for end in ends_of(reader, use, stop=own):
+            is_fusable = isinstance(end, Step) and end.name in (*PRODUCTS, "sum")
+            if not is_fusable and end not in sums and feeds(end, tail.product.node):
+                raise Declined(f"the probabilities {describe_use(use)} as well")
     for i, step in enumerate(own):
         if step.name == "dropout" and not axes.is_copy(step):
             if sum(step is link.step for term in terms for link in term.before) > 1:
@@ -148,6 +156,31 @@ def check_other_uses(reader: Reader, tail: Tail, terms: Sequence[Tail]) -> None:
             seen_by = others if step.node in reader.writes.writers else others[i + 1 :]
             for use in _flat(seen_by):
                 raise Declined(f"the probabilities {describe_use(use)} as well, after dropout")
+
+
+def ends_of(reader: Reader, use: Step | Node, stop: Container[Step] = ()) -> list[Step | Node]:
+    """Where a use leads through views and pointwise ops."""
+    pending, seen, ends = [use], {use}, []
+    while pending:
+        use = pending.pop()
+        if (
+            not isinstance(use, Step)
+            or use in stop
+            or not (_passes_on(use) or use.name in TRIANGLES)
+        ):
+            ends.append(use)
+        else:
+            later = {
+                x: None for output in use.outputs for x in reader.uses(output) if x not in seen
+            }
+            seen.update(later)
+            pending += later
+    return ends
+
+
+def feeds(use: Step | Node, result: Node) -> bool:
+    node = use.node if isinstance(use, Step) else use
+    return node is result or result in dependents_until(node, result)
 
 
 def _flat(lists: Iterable[list[Step | Node]]) -> list[Step | Node]:

@@ -59,6 +59,8 @@ def can_trace(node: Node) -> bool:
     function, inputs = calls.callee(node), [example(n) for n in node.all_input_nodes]
     if function is None or isinstance(function, torch._ops.HigherOrderOperator):
         return False
+    if node in calls.TRANSFORM_EDGE:
+        return False
     tensors = tensors_in([example(node), inputs])
     foreign = calls.is_custom_op(function) and not calls.is_ours(function)
     known = all(x is not None for x in inputs) and not foreign

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch.fx import Node
 
 from inductor_ext.match import axes, calls
 from inductor_ext.match.captures import Captures, Read
@@ -10,7 +11,7 @@ from inductor_ext.match.reader import Declined, Reader, Step
 from inductor_ext.match.site import Site
 from inductor_ext.match.softmax import Softmax
 from inductor_ext.match.state import example, traced
-from inductor_ext.match.tails import Link, Tail, views_after
+from inductor_ext.match.tails import Link, Tail, ends_of, views_after
 from torch_tiles.score import expr as E
 
 _LARGEST_HEAD = 256  # wider, the products take the time, and BLAS is as quick at them
@@ -20,7 +21,8 @@ def tail_into(reader: Reader, product: Step, side: int) -> Tail:
     """The scores stand in for a softmax's probabilities, before any views and dropout."""
     value, by, links = product.inputs[side], product.node, list[Link]()
     layout = [axes.fresh(n) for n in value.shape]
-    keys = layout[-1 - side]
+    dims = (product.args.get("dim") or ()) if product.name == "sum" else [-1 - side]
+    keys = axes.leaves(*(layout[d] for d in dims))
     while (step := reader.source(value, by)) and _may_follow_scores(step):
         if (before := axes.backward(step, layout)) is None:
             break
@@ -36,6 +38,15 @@ def tail_into(reader: Reader, product: Step, side: int) -> Tail:
     by = links[0].step.node if links else product.node
     scores = Softmax(value, by, dims[0], value, set(), nan_rows=False, normalises=False)
     return Tail(scores, links, product, side, views_after(reader, product))
+
+
+def other_ends(reader: Reader, tail: Tail, site: Site) -> list[Step | Node]:
+    """Where else its scores lead."""
+    assert site.product is not None
+    uses = reader.uses(reader.value(site.product))
+    return list(
+        {end: None for use in uses for end in ends_of(reader, use) if end is not tail.product}
+    )
 
 
 def _may_follow_scores(step: Step) -> bool:

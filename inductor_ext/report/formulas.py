@@ -82,6 +82,7 @@ class Formulas:
             weight and f"weights * {describe(weight, name, as_factor=True)}",
             not site.normalises and "no softmax",
             site.addends and f"{len(site.addends) + 1} products",
+            site.sums_rows and "row sums",
             site.pages and "paged",
             site.sinks and "sinks",
             site.dropout and f"dropout {site.dropout:g}",

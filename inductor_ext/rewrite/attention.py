@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from inductor_ext import compat, vendor
-from inductor_ext.match import axes
+from inductor_ext.match import axes, forward_mode
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.reader import Declined, Reader
 from inductor_ext.match.saved import Saved
@@ -47,7 +47,7 @@ class AttentionRewriter:
     def rewrite(self, terms: list[Site]) -> list[Fusion]:
         """The sites of one result, which is their sum."""
         result, eager = terms[0].result, example(terms[0].result)
-        saved = Saved(self.reader, result) if eager.requires_grad else None
+        saved = Saved(self.reader, result) if forward_mode.records_gradient(result) else None
         outs, fusions, states = [], [], []
         with self.emitter.before(result, eager.requires_grad):
             for site in terms:
@@ -84,7 +84,8 @@ class AttentionRewriter:
         redraws = site.dropout and compat.limits_activation_memory(site.result.graph)
         narrows = site.dtype != example(site.result).dtype
         needs_state = site.sinks or site.lse or site.maxima or site.wipes_nan
-        return site.normalises and not (needs_state or site.pages or redraws or narrows)
+        is_plain = site.normalises and not site.pages and not forward_mode.is_inside(site.result)
+        return is_plain and not (needs_state or redraws or narrows)
 
     def _attend(
         self, site: Site, inputs: Inputs, token_major: bool

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_ext import compat
+from inductor_ext.match.state import example, is_plain
 from inductor_ext.match.writes import Writes
 
 
@@ -15,6 +18,25 @@ def draft_of(module: GraphModule) -> Graph:
         copies[node] = draft.node_copy(node, copies.__getitem__)
     compat.copy_dynamos_notes(module.graph, draft, copies)
     return draft
+
+
+def respell_whole_assignments(draft: Graph) -> None:
+    """`x[:, 0:] = y` as `x.copy_(y)`, which returns the tensor and so can be followed."""
+    for node in draft.find_nodes(op="call_function", target=operator.setitem):
+        target, index, source = node.args
+        x, y = example(target), example(source)
+        if not is_plain(x) or not is_plain(y) or y.dim() > x.dim() or y.device != x.device:
+            continue
+        if all(map(_takes_all, index if isinstance(index, tuple) else [index])):
+            with draft.inserting_before(node):
+                copy = draft.call_method("copy_", (target, source))
+            copy.meta.update(node.meta, example_value=x)
+            draft.erase_node(node)
+
+
+def _takes_all(index: object) -> bool:
+    is_slice = isinstance(index, slice) and index.start in (None, 0) and index.stop is None
+    return index is ... or (is_slice and index.step in (None, 1))  # type: ignore[attr-defined]
 
 
 def follow_in_place_ops(writes: Writes) -> None:

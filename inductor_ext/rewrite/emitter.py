@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._sympy import functions as sym
 
+from inductor_ext.match import forward_mode
 from inductor_ext.match.reader import Declined
 from inductor_ext.match.state import dependents_until, example, fake_mode_of
 
@@ -66,7 +67,7 @@ class Emitter(TorchFunctionMode):
         self._position, self._added = node, []
         self._meta = {
             key: node.meta[key]
-            for key in ("stack_trace", "nn_module_stack", "custom")
+            for key in ("stack_trace", "nn_module_stack", "custom", forward_mode.MARK)
             if key in node.meta
         }
         fake_mode = fake_mode_of(example(node))

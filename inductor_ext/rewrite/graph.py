@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
-from inductor_ext.match import calls, modes
+from inductor_ext.match import calls, forward_mode, modes
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.find import Unfused, find_sites, may_be_site, reason_for
 from inductor_ext.match.products import find_products
@@ -22,7 +22,7 @@ from inductor_ext.report.explicit import explicit_sites
 from inductor_ext.report.formulas import Formulas
 from inductor_ext.report.names import Names
 from inductor_ext.rewrite.attention import AttentionRewriter
-from inductor_ext.rewrite.draft import draft_of, follow_in_place_ops
+from inductor_ext.rewrite.draft import draft_of, follow_in_place_ops, respell_whole_assignments
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.matmul import rewrite_product, suits_template
 from inductor_ext.rewrite.multihead import inline_multihead_attention
@@ -58,6 +58,8 @@ def _rewrite_module(module: GraphModule, options: Options, scope: Scope) -> list
     original, region = module.graph, scope.region
     try:
         draft = draft_of(module)
+        forward_mode.unwrap_examples(draft)
+        respell_whole_assignments(draft)
         inline_multihead_attention(draft, scope.autocasts)
         if region:
             region.borrow(draft)

@@ -42,4 +42,6 @@ def operands_of(site: Site, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Ten
             queries.append(more if addend.factor == 1 else more * addend.factor)
             keys.append(arranged(addend.key, *columns, addend.features))
         query, key = torch.cat(queries, -1), torch.cat(keys, -1)
+    if site.sums_rows:
+        return query, key, key.new_ones([*key.shape[:3], 1]), None
     return query, key, arranged(site.value, *columns, frame.value_features), None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from inductor_ext.compat import stream_of
-from inductor_ext.match import axes
+from inductor_ext.match import axes, forward_mode
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.saved import Saved
@@ -72,7 +72,9 @@ class Inputs:
 
         def tensor() -> Tensor:
             x = self.emitter.tensor(self.emitter.replaced.get(read.node, read.node))
-            return x.detach() if read.detached else x
+            # The emitted calls run in the graph's grad mode, even if the result needs no gradient.
+            is_cut = x.requires_grad and not torch.is_grad_enabled()
+            return x.detach() if read.detached or is_cut else x
 
         def copy() -> Tensor:
             x = tensor()
@@ -81,7 +83,7 @@ class Inputs:
             for dim, extent in enumerate(extents):
                 if extent is not None and not axes.equal(extent, x.shape[dim]):
                     x = x.narrow(dim, 0, extent)
-            return snapshot(x) if torch.is_grad_enabled() else x.clone()
+            return self._snapshot(x) if torch.is_grad_enabled() else x.clone()
 
         if overwritten:
             with self.emitter.earlier(read.reader):
@@ -93,6 +95,11 @@ class Inputs:
         if not self.may_change(example(source)):
             return tensor()
         return self.shared((read.node, version, read.detached, str(extents)), copy)
+
+    def _snapshot(self, x: Tensor) -> Tensor:
+        """Our copying op passes no tangent on."""
+        has_tangent = forward_mode.is_inside(self.position) and x.requires_grad
+        return x.neg().neg() if has_tangent else snapshot(x)
 
     def _before_clones(self, node: Node) -> Node:
         """Inductor drops a copy that keeps the strides, and would save its source instead."""
@@ -228,7 +235,7 @@ class Inputs:
             if size(e) <= _MOST_INLINED:
                 return e
             _, index, sizes = self._table_layout(e, shape, by_lag=False)
-            stored = snapshot(self._evaluate(e, sizes).to(e.dtype))
+            stored = self._snapshot(self._evaluate(e, sizes).to(e.dtype))
             return E.load(self.add(stored), index, e.dtype, "table")
 
         return E.transform(bound, stage)

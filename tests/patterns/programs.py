@@ -65,6 +65,28 @@ CHANGES += [
     "s = ops.add_(s, 0.5)", "s = s + ops.add_(bias, 0.5)", "s = ops.reversing_gradient(s)", "s = s + ops.reversing_gradient(bias)",
     "s = s.float().to(s.dtype)", "s = s + bias.float()", "s = torch.maximum(s, bias.to(s.dtype))", "s = s + bias.bfloat16()",
 ]  # fmt: skip
+# Sums of products, other normalisers, several uses of the probabilities, and their near misses.
+PRODUCTS += [
+    "q @ k.mT * 0.5 - (q.cos() @ k.sin().mT) / 4", "(k.sin() @ q.mT).mT * 0.2 + q @ k.mT * 0.3",
+    "(q @ k.mT).tanh() + q.cos() @ k.mT * 0.2",
+]  # fmt: skip
+CHANGES += [
+    "s = s + q.sin() @ k.mT * 0.2", "s = s.tril(1)", "extra.append(s.detach().amax((-1, -2)))", "s[:, 0:] = s * 0.5",
+]  # fmt: skip
+SOFTMAXES += [
+    "p = s.sigmoid() / 8", "p = s.clamp(-2, 2).relu().square() / 16", "p = s.sigmoid(); p = p / (p.sum(-1, keepdim=True) + 1)",
+    "t = s.amax(-1, keepdim=True).detach(); e = (s - t).exp(); p = e / (e.sum(-1, keepdim=True) + (scale - t).exp())",
+    "t = s.amax(-1, keepdim=True).clamp(min=0); e = (s - t).exp(); p = e / (e.sum(-1, keepdim=True) + (-t).exp())",
+    "p = F.pad(s, (1, 0)).softmax(-1)[..., 1:]", "p = s.softmax(-1); extra.append(p.to(k.dtype) @ k)",
+    "p = s.softmax(-1); p = p[:, :1] - 0.5 * p[:, -1:]", "p = s.softmax(-1) - scale * (q @ k.mT / 3).softmax(-1)",
+    "extra.append(s.detach().amax((0, 2, 3))); p = s.softmax(-1)", "p = s.softmax(-1) * scale",
+    "p = s.softmax(-1); extra.append(s.detach().max(-1).values)", "p = s.softmax(-1) * keep; p = p / (p.sum(-1, keepdim=True) + 1)",
+]  # fmt: skip
+GATHERS = [
+    "k, v = k[:, :, at[:keys] % keys], v[:, :, at[:keys] % keys]", "k, v = k[:, :, -1 - j], v[:, :, -1 - j]",
+    "k, v = k.index_select(2, j // 2), v.index_select(2, j // 2)", "k, v = k[:, :, j.flip(0)], v[:, :, j // 2]",
+    "k, v = (x.gather(2, (at[:keys, None] % keys).long().expand_as(x)) for x in (k, v))",
+]  # fmt: skip
 # Of `{}`, a tensor of floats.
 WRITES = [
     "{}.mul_(0.5)", "{} += 0.25", "F.relu(input={}, inplace=True)", "{}[..., :1] = 0.5", "{}.mT.neg_()", "{}.data.mul_(0.5)",
@@ -161,6 +183,8 @@ def generate(seed):
     inputs, sites = ["q", "k", "v", "bias", "other"], rng.choice([0, *[1] * 8, 2])
     lines = _disturbances(rng, inputs, 3 if sites else 8)
     for _ in range(sites):
+        if rng.random() < 0.15:  # the gathered tensors' sources may then be written
+            lines += ["other = k", rng.choice(GATHERS)]
         lines += [*_site(rng), *_disturbances(rng, [*inputs, "out"], 2), "extra.append(out)"]
     text = "".join(lines)
     # Eager's own 16-bit rounding would tip a score over a jump, or a gradient over a kink.

@@ -148,6 +148,7 @@ USES = {
     "pairs": (2, lambda p, v, gain: (p[:, ::2] * gain[0] + p[:, 1::2]) @ v[:, 2:]),
     "unbound": (2, lambda p, v, gain: torch.sub(*p.view(2, 2, 2, ROWS, KEYS).unbind(2), alpha=2) @ v[:, :2]),
     "masked sum": (2, lambda p, v, gain: ((p[0] + p[1]) * (arange(KEYS) % 2)) @ v[0]),
+    "renormalised": (2, lambda p, v, gain: (lambda x: x / x.sum(-1, keepdim=True))(p * (arange(KEYS) % 3 == 0)) @ v),
     "last row": (1, lambda p, v, gain: p[:, :, -1:] @ v),
     "learned gain": (1, lambda p, v, gain: (p / gain.exp()) @ v),
 }  # fmt: skip
@@ -168,7 +169,20 @@ def test_a_difference_of_two_softmaxes():
     def f(q, k, v, gain):
         return (logits(q, k).softmax(-1) - gain * (q.cos() @ k.mT).softmax(-1)) @ v
 
-    assert_expected_inline(outcome(f, *inputs(), randn(grad=True)), """""")
+    assert_expected_inline(
+        outcome(f, *inputs(), randn(grad=True)),
+        """\
+score * 0.25 where k <= q
+score, weights * gain * -1""",
+    )
+
+
+def test_returned_probabilities_are_built_beside_the_fused_output():
+    def f(q, k, v):
+        weights = logits(q, k).softmax(-1)
+        return weights @ v, weights.mean(1)
+
+    assert outcome(f, *inputs()) == f"score * 0.25 where k <= q; {STILL_BUILT}"
 
 
 LEFT_ALONE = {
@@ -177,6 +191,7 @@ LEFT_ALONE = {
     "a clamped difference": lambda p, v, w: (p[0] - p[1]).relu() @ v,
     "a product of two": lambda p, v, w: (p[0] * p[1]).square() @ v,
     "a wiped difference": lambda p, v, w: (p[0] - p[1]).nan_to_num() @ v,
+    "a threshold": lambda p, v, w: (p * (p > 0.1)) @ v,
     "some keys": lambda p, v, w: p[..., :24] @ v[:, :, :24],
     "uneven parts": lambda p, v, w: p[:, 1:] @ v[:, 1:],
 }
@@ -271,6 +286,43 @@ def test_no_softmax(name):
     assert "no softmax" in found and (", no softmax where " in found) == is_masked
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda s, v: s @ v / s.sum(-1, keepdim=True),
+        lambda s, v: s / s.detach().abs().sum(-1)[..., None].clamp(min=1) @ v,
+        lambda s, v: s / (s.sum(-1, keepdim=True) + 1) @ v,
+    ],
+)
+def test_scores_that_are_divided_by_their_sums(tail):
+    found = outcome(lambda q, k, v: tail((q.sigmoid() @ k.sigmoid().mT).tril(), v), *inputs())
+    assert len(found.splitlines()) == 2 and "row sums" in found and STILL_BUILT not in found
+
+
+def test_detached_scores_give_no_gradient():
+    def f(q, k, v):
+        return (q @ k.mT).detach().softmax(-1) @ v.detach() + q
+
+    assert outcome(f, *inputs()) == "score"
+
+
+def test_an_einsum_over_an_images_axes():
+    def f(q, k, v):
+        weights = torch.einsum("bchw,bcyx->bhwyx", q, k).flatten(3).softmax(-1)
+        return torch.einsum("bhwyx,bcyx->bchw", weights.view(2, 3, 5, 3, 5), v)
+
+    assert outcome(f, *randn(3, 2, 8, 3, 5)) == "score"
+
+
+def test_scores_that_are_assigned_whole():
+    def f(q, k, v, bias):
+        scores = q @ k.mT
+        scores[:, :, 0:] = (scores[:, :, 0:].view(2, 4, ROWS, 6, 8) + bias).flatten(3)
+        return scores.softmax(-1) @ v
+
+    assert outcome(f, *inputs(), randn(6, 1, grad=True)) == "score + bias[k // 8, 0]"
+
+
 def test_dropout_without_a_softmax():
     compiled, sites = rewritten(lambda q, k, v: F.dropout((q @ k.mT).sigmoid(), 0.5) @ v)
     q, k, v = inputs(grad=False)
@@ -298,7 +350,7 @@ def parameters(*shapes):
             lambda: (randn(3, 40, 8), randn(3, 8, 32), randn(3, 8, 32), randn(3, 32, 8)),
         ),
         (lambda q, k, v: q @ (k.mT @ v), inputs),
-        (lambda q, k, v: (lambda s: s / s.sum(-1, keepdim=True))((q @ k.mT).sigmoid()) @ v, inputs),
+        (lambda q, k, v: (lambda s: s / s.cumsum(-1))((q @ k.mT).sigmoid()) @ v, inputs),
     ],
 )
 def test_other_chains_of_products_are_no_sites(function, make):
@@ -423,4 +475,11 @@ def test_all_kinds_through_inductor():
             logits(q, v).sigmoid() @ k,
         )
 
-    assert_expected_inline(recognised(f, *paged_inputs()), """""")
+    assert_expected_inline(
+        recognised(f, *paged_inputs()),
+        """\
+score * 0.25, 2 products
+score * 0.25, weights * -0.5, 2 products
+score * 0.25, paged, sinks where k <= q
+sigmoid(score * 0.25), no softmax, paged where k <= q""",
+    )
