@@ -20,6 +20,8 @@ _LARGEST_HEAD = 256  # wider, the products take the time, and BLAS is as quick a
 def tail_into(reader: Reader, product: Step, side: int) -> Tail:
     """The scores stand in for a softmax's probabilities, before any views and dropout."""
     value, by, links = product.inputs[side], product.node, list[Link]()
+    if value.fake.numel() == 0:
+        raise Declined("a tensor is empty")
     layout = [axes.fresh(n) for n in value.shape]
     dims = (product.args.get("dim") or ()) if product.name == "sum" else [-1 - side]
     keys = axes.leaves(*(layout[d] for d in dims))

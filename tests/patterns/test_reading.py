@@ -151,7 +151,7 @@ def test_a_fault_at_any_stage_leaves_the_graph_as_it_came(stage, monkeypatch, ca
 
 @pytest.mark.once
 def test_a_declined_multihead_attention_stays_one_call():
-    layer = torch.nn.MultiheadAttention(8, 2, device=DEVICE)
+    layer = torch.nn.MultiheadAttention(8, 2, 1.0, device=DEVICE)  # returns weights after dropout
     assert fused(lambda x: layer(x, x, x), randn(5, 1, 8)) == [False]
 
 

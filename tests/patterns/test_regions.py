@@ -109,7 +109,7 @@ def test_a_random_mask_is_drawn_once():
 def test_a_region_with_no_fused_site_stays_as_it_is():
     def layer(x, mask):
         weights = (x @ x.mT).masked_fill(~mask, -1e9).softmax(-1)
-        return weights @ x + weights.amax()
+        return weights.square() @ x
 
     def f(x, padding):
         return layers(layer, x, causal(padding))
