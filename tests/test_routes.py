@@ -30,7 +30,7 @@ def cpu(triple, *features):
     [
         (Work(torch.half, head_size=128), H100, Route.TRITON, "sm90"),
         (Work(torch.half, vendor_is_faster=True), H100, Route.VENDOR, "timed faster"),
-        (Work(torch.half, head_size=512), H100, Route.PORTABLE, "up to 256"),
+        (Work(torch.half, head_size=2048), H100, Route.PORTABLE, "up to 1024"),
         (Work(torch.double), H100, Route.PORTABLE, "16- and 32-bit"),
         (Work(torch.half, is_empty=True), H100, Route.PORTABLE, "empty"),
         (Work(torch.float), Machine("mps"), Route.PORTABLE, "mps"),

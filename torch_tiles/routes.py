@@ -12,7 +12,7 @@ from torch_tiles.cpu import processor
 from torch_tiles.cpu.processor import Processor
 from torch_tiles.kernels.target import Target, target_of
 
-LARGEST_TRITON_HEAD = 256
+LARGEST_TRITON_HEAD = 1024
 
 
 class Route(enum.Enum):

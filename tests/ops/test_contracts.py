@@ -109,17 +109,11 @@ def test_vmap_over_one_argument(call):
     torch.testing.assert_close(torch.func.vmap(lambda x: function(x, *rest), 1)(stacked), wanted)
 
 
-def test_forward_mode_is_refused(call):
-    function, (first, *rest) = call
+@pytest.mark.parametrize("name", [name for name in CALLS if "attention" not in name])
+def test_forward_mode_is_refused(name):
+    function, (first, *rest) = CALLS[name]()
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: function(x, *rest), (first.detach(),), (first.detach(),))
-
-
-def test_a_second_derivative_of_attention_is_refused():
-    args = qkv(5, 9, 8, grad=True)
-    (gradient,) = torch.autograd.grad(tiles.attention(*args).sum(), args[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        gradient.sum().backward()
 
 
 def test_matmuls_follow_autocast():

@@ -20,6 +20,7 @@ from torch_tiles.cpu.launch import (
     workers_for,
 )
 from torch_tiles.cpu.processor import FEW_ROWS
+from torch_tiles.cpu.programs.compiled import Kernel
 from torch_tiles.score.program import parse
 from torch_tiles.score.tile_states import TILE, states_shape
 
@@ -27,20 +28,31 @@ _FEATURES_TOGETHER = 1024  # of a job's queries and outputs: 256 kB, which any L
 _SHORTEST_RUN = 8 * TILE
 
 
-def shape_of_scores(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, int, int, int]:
-    (batch, heads, height, size), (_, key_heads, length, _) = query.shape, key.shape
+def shape_of_scores(
+    query: Tensor, key: Tensor, value: Tensor, pages: Tensor | None = None
+) -> tuple[int, int, int, int]:
+    (batch, heads, height, size), (count, key_heads, length, _) = query.shape, key.shape
     if heads % key_heads:
         raise ValueError(f"key's {key_heads} heads must divide query's {heads}")
-    checks.expect("key", key, (batch, key_heads, length, size), query.dtype)
-    checks.expect("value", value, (batch, key_heads, length, value.shape[3]), query.dtype)
-    return batch, heads, height, length
+    lead = batch if pages is None else count, key_heads, length
+    checks.expect("key", key, (*lead, size), query.dtype)
+    checks.expect("value", value, (*lead, value.shape[3]), query.dtype)
+    return batch, heads, height, length * (1 if pages is None else pages.shape[1])
+
+
+def _view_of_pages(pages: Tensor | None) -> Sequence[Any]:
+    """In 32-bit words, low one first, so that one kernel takes both dtypes."""
+    if pages is None:
+        return view(None)
+    halves = pages.element_size() // 4
+    return pages, *pages.shape, 1, halves, *(step * halves for step in pages.stride()), 0, 1
 
 
 def view_of_states(states: Tensor | None, program: str, shape: tuple[int, ...]) -> Sequence[Any]:
     if states is None:
         return view(None)
     checks.expect("states", states, states.shape, torch.int8)
-    rows, columns = states_shape(parse(program).score, shape)[2:]
+    rows, columns = states_shape(parse(program).analysed, shape)[2:]
     return view(states, states[:, :, :rows, :columns].expand(*shape[:2], rows, columns))
 
 
@@ -57,15 +69,21 @@ def attention(
     token_major: bool,
     for_backward: bool,
     pages: Tensor | None = None,
+    tangents: Sequence[Tensor] = (),
+    tangent_slots: Sequence[int] = (),
 ) -> Launch:
+    """`tangents` are those of query, key and value, then room for the output's and the lse's."""
     out, m, l = results
-    batch, heads, height, length = shape = shape_of_scores(query, key, value)
-    key_heads, features = key.shape[1], query.shape[3] + out.shape[3]
+    batch, heads, height, length = shape = shape_of_scores(query, key, value, pages)
+    key_heads, features = key.shape[1], (query.shape[3] + out.shape[3]) * (2 if tangents else 1)
     # The backward must find the very scores that m is the maximum of, so it and a forward that
     # it follows sum them in one order.
     decodes = height <= FEW_ROWS and not for_backward
-    kernel = "decoding" if decodes else "attention"
-    compiled, words = checks.program_for(kernel, program, query.dtype, shape, captures, sizes)  # type: ignore[arg-type]
+    kernel: Kernel = "decoding" if decodes else "attention"
+    compiled, words = checks.program_for(
+        "attention_jvp" if tangents else kernel, program, query.dtype, shape, captures, sizes,
+        tuple(tangent_slots),
+    )  # fmt: skip
     if sinks is not None:
         checks.expect("sinks", sinks, sinks.shape)
         sinks = sinks.to(m.dtype)
@@ -79,12 +97,21 @@ def attention(
         stride = processor.host().padded(out.shape[3], m.dtype)
         size = heads // key_heads * height * (stride + 2) + TILE
         parts = relay(batch * key_heads, runs, size, m.dtype)
+    caches = [(x, batch, key_heads, length, x.shape[3], *x.stride()) for x in (key, value)]
+    *moving, d_lse = tangents or [None] * 5
     call = [
-        *view(query), *view(key), *view(value), *view(out), m, l,
+        *view(query), *caches[0], *caches[1], *view(out), m, l,
         *view(sinks, None if sinks is None else sinks.expand(m.shape)[..., None]),
-        *view_of_states(states, program, shape), *parts, together, *words,
+        *view_of_states(states, program, shape), *parts, *_view_of_pages(pages),
+        *(word for x in moving for word in view(x)), d_lse,
+        key.shape[0], key.shape[2], together, *words,
     ]  # fmt: skip
     return Launch(load(kernel, query.dtype), workers, call, compiled)
+
+
+def attention_jvp(results: Any, *args: Any) -> Launch:
+    tangents = (*args[9:12], *results[3:])
+    return attention(results[:3], *(*args[:9], True, None, tangents, args[12]))
 
 
 def tile_states(

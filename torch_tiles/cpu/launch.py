@@ -25,6 +25,7 @@ _LINE = LINE_BYTES // 8  # in words
 _ERRORS = {
     Fault.INDEX: (IndexError, "index out of range in a tensor that the scores or their mask read"),
     Fault.DIVISION: (RuntimeError, "integer division by zero in the scores or their mask"),
+    Fault.PAGE: (IndexError, "page index out of range"),
     Fault.MEMORY: (MemoryError, "a CPU kernel of torch-tiles could not get its scratch memory"),
 }
 

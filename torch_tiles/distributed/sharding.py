@@ -78,6 +78,9 @@ def _inputs(axis: int | None, args: Sequence[Any]) -> list[Any]:
 
 @_rules_for(_ops.scored_attention.default)
 def _attention(*args: Any) -> list[Rule]:
+    if any(isinstance(pages, DTensorSpec) for pages in args[10:]):  # keys don't lead with the batch
+        axes = [axis for axis in _attention_axes(args[3], *args[:2]) if axis != 0]
+        return [([_along(i, args[0])] * 3, [*_inputs(i, args[:10]), Replicate()]) for i in axes]
     return [
         ([_along(axis, args[0])] * 3, _inputs(axis, args))
         for axis in _attention_axes(args[3], *args[:2])

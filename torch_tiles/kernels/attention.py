@@ -1,10 +1,13 @@
-"""The plan of attention's forward."""
+"""The plan of attention's forward, alone or with its tangents."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 
 from torch_tiles.kernels.attention_pass import Site, plan_pass
+from torch_tiles.kernels.attention_tiles import Pass
 from torch_tiles.kernels.plan import Operand, Plan, ceil_div, hint, known, optional
 from torch_tiles.score.program import parse
 from torch_tiles.tile.attention import attention
@@ -23,28 +26,43 @@ def plan_attention(
     sizes: tuple[int, ...],
     states: Operand | None,
     sinks: Operand | None,
-    *_: object,
+    token_major: bool,
+    exact_state: bool = False,
+    pages: Operand | None = None,
+    tangents: tuple[Operand, ...] = (),
+    tangent_slots: tuple[int, ...] = (),
 ) -> None:
+    """`tangents` are those of query, key and value, then room for the output's and the lse's."""
     out, m, l = outputs
     batch, heads, height = query.sizes[:3]
-    decoding = known(height <= _DECODE_TOKENS)
+    decoding = known(height <= _DECODE_TOKENS) and not tangents
+    length = key.sizes[2] * (pages.sizes[1] if pages else 1)
     if decoding:  # one kernel serves a cache as it grows
-        key, value = plan.growing(key, 2), plan.growing(value, 2)
-        sizes = tuple(map(plan.varying, sizes))
-    site = Site(query, key, value, parse(program), captures, sizes, states)
+        length, sizes = plan.varying(length), tuple(map(plan.varying, sizes))
+        if not pages:
+            key, value = plan.growing(key, 2), plan.growing(value, 2)
+    pages = pages and plan.of_any_layout(pages)
+    site = Site(
+        query, key, value, parse(program), captures, sizes, states, length, bool(pages),
+        tangent_slots,
+    )  # fmt: skip
     packed = _heads_per_tile(site) if decoding else 1
-    step = plan_pass(plan, site, "decode" if decoding else "forward", (key, value), packed)
+    kind: Pass = "jvp" if tangents else "decode" if decoding else "forward"
+    step = plan_pass(plan, site, kind, (key, value, *tangents[1:3]), packed)
     boxes = batch * (heads // packed) * ceil_div(height * packed, step.tiles.queries)
     runs = step.tiles.runs
     relayed: tuple[Operand, ...] = ()
     if runs > 1:
         part = step.tiles.queries * (step.settings.value_width + 2)
-        carry = plan.growing(plan.buffer([boxes, runs, part]), 1)
-        relayed = (carry, plan.buffer([boxes], torch.int32, "counters"))
+        sums = boxes * step.settings.slices
+        carry = plan.growing(plan.buffer([sums, runs, part]), 1)
+        relayed = (carry, plan.buffer([sums], torch.int32, "counters"))
     args = (
         query,
         key,
         value,
+        optional(pages),
+        tangents,
         optional(sinks),
         (m, l),
         step.lists,
@@ -52,7 +70,12 @@ def plan_attention(
         step.factor,
         step.dead_below,
     )
-    plan.launches.append(step.launch(attention, args, boxes * runs, out, (m, l)))
+    plan.launches.append(step.launch(attention, args, boxes * runs, out, (m, l, *tangents[3:])))
+
+
+def plan_attention_jvp(plan: Plan, outputs: Any, *args: Any) -> None:
+    tangents = (*args[9:12], *outputs[3:])
+    plan_attention(plan, outputs[:3], *args[:9], tangents=tangents, tangent_slots=args[12])  # type: ignore[misc]
 
 
 def _heads_per_tile(site: Site) -> int:

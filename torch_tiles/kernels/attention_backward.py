@@ -43,7 +43,7 @@ def plan_attention_backward(
     want_keys: bool,
 ) -> None:
     d_query, d_key, d_value, *d_tables, pull = outputs
-    site = Site(query, key, value, parse(program), captures, sizes, states)
+    site = Site(query, key, value, parse(program), captures, sizes, states, key.sizes[2])
     batch, heads, height = query.sizes[:3]
     length = key.sizes[2]
     tables = tuple(learned_table(site.program.score, slot) for slot in learned)

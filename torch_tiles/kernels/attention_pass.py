@@ -18,13 +18,14 @@ from torch_tiles.kernels.plan import (
     Operand,
     Plan,
     Varying,
+    ceil_div,
     hint,
     known,
     power_of_two,
 )
 from torch_tiles.kernels.tile_map import plan_lists
 from torch_tiles.score import expr as E
-from torch_tiles.score.derivative import gradients, varies_along
+from torch_tiles.score.derivative import gradients, tangent, varies_along
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of, split_factor
 from torch_tiles.score.program import Program
@@ -41,6 +42,9 @@ class Site(NamedTuple):
     captures: tuple[Operand, ...]
     sizes: tuple[int, ...]
     states: Operand | None
+    length: int  # of the keys
+    paged: bool = False
+    tangent_slots: tuple[int, ...] = ()
 
 
 class AttentionPass(NamedTuple):
@@ -63,6 +67,7 @@ class AttentionPass(NamedTuple):
         result: Operand,
         writes: tuple[Operand, ...],
     ) -> Launch:
+        programs = programs * self.settings.slices
         return Launch(
             body, (*args, self.given), programs, result, self.settings, self.program, writes,
             self.tiles.warps, self.tiles.stages, needs_scratch=self.settings.tma,
@@ -89,21 +94,29 @@ class _Analysis(NamedTuple):
 
 @functools.lru_cache(1024)
 def _analyse(
-    program: Program, kind: Pass, dtype: torch.dtype, nvidia: bool, tables: tuple[Expr, ...]
+    program: Program,
+    kind: Pass,
+    dtype: torch.dtype,
+    nvidia: bool,
+    tables: tuple[Expr, ...],
+    tangent_slots: tuple[int, ...],
 ) -> _Analysis:
-    masking = masking_of(program.score)
-    span = (query_span if kind == "key gradient" else key_span)(program.score)
-    square = [e for e in E.walk(*program.roots) if e.op in E.LOADS and e.is_square]
+    masking = masking_of(program.analysed)
+    span = (query_span if kind == "key gradient" else key_span)(program.analysed)
+    tangents = [tangent(e, tangent_slots) for e in (masking.inner, program.score) if kind == "jvp"]
+    square = [e for e in E.walk(*program.roots, *tangents) if e.op in E.LOADS and e.is_square]
     gathered = [e for e in square if nvidia and is_scattered(e)]
     # Folding loses accuracy in proportion to the score, which only 16-bit inputs can afford.
-    scaled = dtype in E.HALVES and not masking.inner.has_loads and masking.inner.reads == {"score"}
+    scaled = dtype in E.HALVES and program.normalises and masking.inner.reads == {"score"}
     inner, factor = split_factor(masking.inner) if scaled else (masking.inner, 1.0)
     parts: dict[str, tuple[Expr, ...]] = {"inner": (inner,), "masked": (program.score,)}
     if program.weight:
         parts["weight"] = (program.weight,)
     if span:
         parts["span"] = span.limits()
-    if kind not in ("forward", "decode"):
+    if tangents:
+        parts["inner tangent"], parts["masked tangent"] = ((e,) for e in tangents)
+    if "gradient" in kind:
         leaves = (E.score(), *tables)
         parts["inner gradients"] = gradients(masking.inner, leaves)
         parts["masked gradients"] = gradients(program.score, leaves)
@@ -119,18 +132,22 @@ def plan_pass(
     plan: Plan,
     site: Site,
     kind: Pass,
-    walked: tuple[Operand, Operand],
+    walked: tuple[Operand, ...],
     packed: int = 1,
     tables: tuple[Expr, ...] = (),
 ) -> AttentionPass:
-    """`walked` are the two operands that the loop reads tile by tile."""
-    program, masking = site.program, masking_of(site.program.score)
+    """`walked` are the operands that the loop reads tile by tile."""
+    program, masking = site.program, masking_of(site.program.analysed)
     batch, heads, height, key_size = site.query.sizes
-    length, value_size = site.value.sizes[2:]
-    key_size, value_size = int(key_size), int(value_size)
-    key_width, value_width = (max(16, power_of_two(n)) for n in (key_size, value_size))
+    length, key_size, value_size = site.length, int(key_size), int(site.value.sizes[3])
     dtype, by_keys = site.query.dtype, kind == "key gradient"
-    analysis = _analyse(program, kind, dtype, plan.target.generation > 0, tables)
+    widest = attention_tiles.widest_head(kind)
+    key_width, value_width = (min(max(16, power_of_two(n)), widest) for n in (key_size, value_size))
+    sliced = max(key_size, value_size) > widest
+    computed = {"query gradient": key_size, "key gradient": max(key_size, value_size)}
+    analysis = _analyse(
+        program, kind, dtype, plan.target.generation > 0, tables, site.tangent_slots
+    )
     span, generated = analysis.span, analysis.generated
     problem = Problem(
         kind, key_width, value_width, dtype.itemsize,
@@ -159,7 +176,7 @@ def plan_pass(
     settings = AttentionSettings(
         tiles.queries, tiles.keys, key_size, value_size, key_width, value_width,
         precision=plan.precision(dtype),
-        tma=tiles.tma and all(map(_suits_tma, walked)),
+        tma=tiles.tma and not (sliced or site.paged) and all(map(_suits_tma, walked)),
         walk=walk,
         ahead=plan.target.generation < 100,  # Triton's pipeliner for Blackwell fails on it
         partial=masking.hides or ragged,
@@ -171,6 +188,11 @@ def plan_pass(
         packed=packed,
         split=tiles.runs > 1,
         tables=tuple(map(varies_along, tables)),
+        normalises=program.normalises,
+        paged=site.paged,
+        sliced=sliced,
+        slices=ceil_div(computed.get(kind, value_size), widest),
+        tangents=kind == "jvp",
     )  # fmt: skip
     given = Given(site.captures, site.sizes, generated.numbers, (height, length))
     dead_below = max(masking.dead_below, -torch.finfo(torch.float32).max / 2)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from torch_tiles.kernels.plan import power_of_two
 from torch_tiles.kernels.target import Target
 
-Pass = Literal["forward", "decode", "query gradient", "key gradient"]
+Pass = Literal["forward", "decode", "jvp", "query gradient", "key gradient"]
 
 
 class Tiles(NamedTuple):
@@ -48,6 +48,11 @@ _SEARCHED = {
 }
 
 
+def widest_head(kind: Pass) -> int:
+    """That a program holds whole in 99 kB of shared memory. Forward mode doubles the operands."""
+    return 128 if kind == "jvp" else 256
+
+
 def candidates(target: Target, problem: Problem) -> Iterator[Tiles]:
     """The shipped choice, then what `max-autotune` also tries."""
     first = _preferred(target, problem)
@@ -56,8 +61,9 @@ def candidates(target: Target, problem: Problem) -> Iterator[Tiles]:
         splits = (max(first.runs // 2, 1), first.runs, min(first.runs * 2, 64))
         others = [first._replace(keys=keys, runs=runs) for keys in (64, 128) for runs in splits]
     else:
+        shapes = _SEARCHED["query gradient" if problem.kind == "jvp" else problem.kind]
         loads = (False, True) if target.generation == 90 and problem.itemsize == 2 else (False,)
-        others = [Tiles(*shape, tma) for shape in _SEARCHED[problem.kind] for tma in loads]
+        others = [Tiles(*shape, tma) for shape in shapes for tma in loads]
     yield from (_fitted(tiles, target, problem) for tiles in others)
 
 
@@ -77,6 +83,8 @@ def _preferred(target: Target, p: Problem) -> Tiles:
     width = max(p.key_width, p.value_width)
     if p.kind == "decode":
         return _decoding(target, p)
+    if p.kind == "jvp":  # two accumulators, and twice the operands
+        return Tiles(16, 32, 4, 1) if p.itemsize == 4 else Tiles(64, 32, 4, 2)
     if p.itemsize == 4:  # each operand is held in three parts
         if p.kind == "forward" and target.generation == 90 and width <= 128:
             return Tiles(128, 64 if width <= 64 else 32, 8, 2)
@@ -120,10 +128,11 @@ def _decoding(target: Target, p: Problem) -> Tiles:
 
 def _shared_bytes(tiles: Tiles, p: Problem, target: Target) -> int:
     """An upper bound: the operands that stay, those in flight, and room to change layouts."""
-    forward, split = p.kind in ("forward", "decode"), p.itemsize == 4 and target.generation > 0
-    both = p.key_width + p.value_width
+    forward, split = "gradient" not in p.kind, p.itemsize == 4 and target.generation > 0
+    copies = 2 if p.kind == "jvp" else 1
+    both = (p.key_width + p.value_width) * copies
     own, walked = tiles[:2] if p.kind != "key gradient" else tiles[1::-1]
-    resident = own * (p.key_width if forward else both) * (6 if split else p.itemsize)
+    resident = own * (p.key_width * copies if forward else both) * (6 if split else p.itemsize)
     area = tiles.queries * tiles.keys
     in_flight = tiles.stages * (walked * both * p.itemsize + area * p.square_bytes)
     staged = area * 4 if p.itemsize == 4 or p.square_bytes or target.generation != 90 else 0

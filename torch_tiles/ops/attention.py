@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.ops import checks, varlen
+from torch_tiles.ops import checks, paged, varlen
 from torch_tiles.ops.functions import Call, Step, define_function
-from torch_tiles.ops.scored_attention import arrange_attention
+from torch_tiles.ops.scored_attention import arrange_attention, length_of
 from torch_tiles.ops.softmax import SoftmaxState, check_state
 from torch_tiles.portable.softmax import finish, weigh
 from torch_tiles.score import expr as E
@@ -40,6 +40,8 @@ def attention(
     return_state: bool = False,
     cu_seq_q: Tensor | None = None,
     cu_seq_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    seqused_k: Tensor | None = None,
 ) -> Any:
     """`F.scaled_dot_product_attention`, with windows, soft-capping, sinks and tile skipping.
 
@@ -50,16 +52,30 @@ def attention(
 
     With the offsets `cu_seq_q`, and `cu_seq_k` if they differ, the inputs are sequences packed into
     `[tokens, heads, size]`, and the last query of each stands at its last key.
+
+    `seqused_k` is how many keys each sequence uses, and its last query stands at the last of those.
+    With `block_table`, `[sequences, n]`, key and value are `[pages, heads, page size, size]`, or if
+    the queries are packed, `[pages, page size, heads, size]`.
     """
-    spans = None
+    spans = pages = None
+    if seqused_k is not None and (isinstance(query_offset, Tensor) or query_offset != 0):
+        raise ValueError("with seqused_k, query_offset is not taken")
     if cu_seq_q is not None or cu_seq_k is not None:
         if attn_mask is not None or isinstance(query_offset, Tensor) or query_offset != 0:
             raise ValueError("with cu_seq_q, attn_mask and query_offset are not taken")
-        spans = varlen.spans_of(query, key, value, cu_seq_q, cu_seq_k)
-        query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+        query, key, value, spans, pages = varlen.unpacked(
+            query, key, value, cu_seq_q, cu_seq_k, block_table, seqused_k
+        )
+        seqused_k = None
+    elif block_table is not None:
+        paged.check_ranks(query, key, value, packed=False)
+        pages = paged.pages_in_use(query, key, value, block_table, seqused_k, query.shape[0])
+    elif seqused_k is not None:
+        checks.tensors(3, query=query, key=key)
+        paged.check_lengths(seqused_k, query.shape[0], key.shape[-2], query)
     out, m, l = _attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, query_offset,
-        window, softcap, sinks, return_state, spans,
+        window, softcap, sinks, return_state, spans, seqused_k, pages,
     )  # fmt: skip
     return (out, SoftmaxState(m, l)) if return_state else out
 
@@ -79,20 +95,26 @@ def _check(
     sinks: Tensor | None,
     return_state: bool,
     spans: Tensor | None,
+    lengths: Tensor | None,
+    pages: Tensor | None,
 ) -> tuple[Any, ...]:
     checks.tensors(2, query=query, key=key, value=value)
     checks.same_dtype(query=query, key=key, value=value)
-    lead = _leading_shape(query, key, value, enable_gqa)
+    lead = _leading_shape(query, key, value, enable_gqa, pages)
     checks.position("the length of query", query.shape[-2])
-    checks.position("the length of key", key.shape[-2])
+    length = checks.position("the length of key", length_of(key, pages))
+    if lengths is not None:
+        checks.broadcasts_to("seqused_k", lengths, lead[:1] if query.dim() > len(lead) + 1 else ())
     if attn_mask is not None and _is_causal_bias(attn_mask):
+        if lengths is not None or pages is not None:
+            raise ValueError("with seqused_k or block_table, pass is_causal for a causal bias")
         alone = window is None and isinstance(query_offset, int) and query_offset == 0
         attn_mask, diagonal = _read_causal_bias(attn_mask, query, key, alone and not is_causal)
         if attn_mask is None:
             is_causal, query_offset = True, diagonal
     if attn_mask is not None:
         checks.tensor("attn_mask", attn_mask, (torch.bool, *checks.FLOATS), query)
-        checks.broadcasts_to("attn_mask", attn_mask, (*lead, query.shape[-2], key.shape[-2]))
+        checks.broadcasts_to("attn_mask", attn_mask, (*lead, query.shape[-2], length))
     (dropout_p, scale, softcap), varying = zip(*_numbers(dropout_p, scale, softcap, query))
     offsets = query_offset if isinstance(query_offset, Tensor) else None
     if offsets is None:
@@ -109,17 +131,23 @@ def _check(
     return (
         query, key, value, attn_mask, dropout_p, bool(is_causal), scale, bool(enable_gqa),
         query_offset if offsets is None else 0, offsets, _window_limits(window), softcap, sinks,
-        bool(return_state), *varying, spans,
+        bool(return_state), *varying, spans, lengths, pages,
     )  # fmt: skip
 
 
-def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[int]:
+def _leading_shape(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, pages: Tensor | None
+) -> list[int]:
     if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise ValueError(
             "query and key must have one head size, and key and value one length; got query "
             f"{list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"
         )
     shapes = [list(t.shape[:-2]) for t in (query, key, value)]
+    if pages is not None:  # their first axis is no batch
+        shapes[1][0] = shapes[2][0] = 1
+        if shapes[0][1] == 1 and shapes[1][1] != 1:
+            raise ValueError(f"key's {shapes[1][1]} heads must divide query's 1")
     if enable_gqa and shapes[0]:
         for name, shape in zip(("key", "value"), shapes[1:]):
             if shape and shape[-1] != shapes[0][-1]:
@@ -202,8 +230,9 @@ def _program(
     mask: variants.Layout | None,
     offsets: variants.Layout | None,
     packed: bool,
+    lengths: variants.Layout | None,
 ) -> Program:
-    """Captures are the numbers, mask, offsets, spans and seed that are tensors, in that order.
+    """Captures are the numbers, mask, offsets, spans, lengths and seed that are tensors, in order.
 
     Sizes are offset, left, right.
     """
@@ -225,6 +254,10 @@ def _program(
             E.cast(E.load(slot, [E.const(i), E.Q], torch.int32), torch.int64) for i in range(3)
         )
         score, position = variants.hide(score, (start <= E.K) & (stop > E.K)), E.Q + ahead
+    if lengths:
+        used = E.cast(variants.captured(next(slots), lengths), torch.int64)
+        used = E.apply("minimum", E.apply("maximum", used, 0), E.MAX_INDEX)
+        score, position = variants.hide(score, used > E.K), position + used
     if is_causal:
         score = variants.hide(score, position >= E.K)
     if windowed:
@@ -264,11 +297,15 @@ def _arrange(
     scale_tensor: Tensor | None = None,
     softcap_tensor: Tensor | None = None,
     spans: Tensor | None = None,
+    lengths: Tensor | None = None,
+    pages: Tensor | None = None,
 ) -> Call:
-    lead = _leading_shape(query, key, value, enable_gqa)
+    lead = _leading_shape(query, key, value, enable_gqa, pages)
     query = checks.as_4d(checks.autocast(query), lead, expand=True)
     key, value = (
-        checks.as_4d(
+        checks.autocast(x)
+        if pages is not None
+        else checks.as_4d(
             checks.autocast(x),
             [*lead[:-1], *x.shape[-3:-2]] if x.dim() > 2 else [*lead[:-1], 1],
             expand=True,
@@ -280,24 +317,32 @@ def _arrange(
         mask = checks.as_4d(mask, lead)
         if not mask.requires_grad:  # an expanded mask needs one tile map, not one for each head
             mask = mask[tuple(slice(0, 1) if step == 0 else slice(None) for step in mask.stride())]
-    if offsets is not None:
-        offsets = checks.as_4d(offsets.reshape(-1, *[1] * (max(len(lead), 1) + 1)), lead)
+    offsets, lengths = (
+        t if t is None else checks.as_4d(t.reshape(-1, *[1] * (max(len(lead), 1) + 1)), lead)
+        for t in (offsets, lengths)
+    )
     scale = max(int(query.shape[3]), 1) ** -0.5 if scale is None else scale
-    layouts = (None if t is None else variants.layout_of(t) for t in (mask, offsets))
+    *layouts, used = (
+        None if t is None else variants.layout_of(t) for t in (mask, offsets, lengths)
+    )
     varying = dropout_tensor, scale_tensor, softcap_tensor
     numbers = [c if t is None else t.dtype for c, t in zip((dropout_p, scale, softcap), varying)]
-    program = _program(query.dtype, *numbers, is_causal, bool(window), *layouts, spans is not None)
+    program = _program(
+        query.dtype, *numbers, is_causal, bool(window), *layouts, spans is not None, used
+    )
     seed = variants.draw_seed(query.device) if program.weight is not None else None
     captures = [checks.as_4d(t, ()) for t in varying if t is not None]
-    captures += [t for t in (mask, offsets, spans, seed) if t is not None]
+    captures += [t for t in (mask, offsets, spans, lengths, seed) if t is not None]
     if sinks is not None:
         sinks = sinks[:, None].expand(query.shape[:3])
     # Like SDPA, follow the query's layout: the caller will undo its transpose.
     token_major = spans is not None or (
         len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
     )
-    sizes = [offset, *window]
-    call = arrange_attention(query, key, value, program, captures, sizes, sinks, token_major)
+    sizes = [offset if lengths is None else -query.shape[2], *window]
+    call = arrange_attention(
+        query, key, value, program, captures, sizes, sinks, token_major, pages=pages
+    )
     draws = [] if seed is None else [Step(seed, variants.draw_seed, (query.device,))]
 
     def present(results: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -320,7 +365,7 @@ _attention = define_function(
     " bool is_causal, float? scale, bool enable_gqa, SymInt offset, Tensor? offsets,"
     " SymInt[] window, float? softcap, Tensor? sinks, bool exact_state,"
     " Tensor? dropout_tensor=None, Tensor? scale_tensor=None, Tensor? softcap_tensor=None,"
-    " Tensor? spans=None)"
+    " Tensor? spans=None, Tensor? lengths=None, Tensor? pages=None)"
     " -> (Tensor, Tensor, Tensor)",
     _check,
     _arrange,

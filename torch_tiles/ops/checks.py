@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_tiles.score.expr import MAX_INDEX, wide
 
@@ -87,6 +88,8 @@ def number(name: str, value: Any) -> Any:
         tensor(name, value, (value.dtype,), value)
         if value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} gets no gradient, so it must not require one")
+        if not compiling and forward_ad.unpack_dual(value).tangent is not None:
+            raise ValueError(f"{name} has no forward-mode derivative, so it must have no tangent")
         return value
     if not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         raise TypeError(f"{name} must be a number or a 0-d tensor, got {value!r}")
@@ -215,10 +218,14 @@ class _Reshape(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, result: Tensor, shape: Sequence[int]) -> Tensor:
-        ctx.shape = result.shape
+        ctx.shape, ctx.new_shape = result.shape, shape
         ctx.set_materialize_grads(False)
         return result.view(shape).detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
         return None if upstream is None else upstream.reshape(ctx.shape), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent.reshape(ctx.new_shape)

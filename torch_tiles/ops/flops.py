@@ -24,8 +24,14 @@ def _matmul(x: Any, w: Any, *_: Any, **__: Any) -> int:
 
 
 @register_flop_formula(_ops.scored_attention)
-def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    return _product(query, key) + _product(query, value)
+def _attention(query: Any, key: Any, value: Any, *rest: Any, **_: Any) -> int:
+    pages = rest[7][1] if len(rest) > 7 and rest[7] is not None else 1
+    return (_product(query, key) + _product(query, value)) * pages
+
+
+@register_flop_formula(_ops.scored_attention_jvp)
+def _attention_jvp(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    return 3 * (_product(query, key) + _product(query, value))
 
 
 @register_flop_formula(_ops.scored_attention_backward)

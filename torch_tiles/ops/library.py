@@ -89,6 +89,8 @@ class Gradient(NamedTuple):
     # (ctx, *output gradients) -> one gradient for each argument, a list for a list of tensors.
     # `ctx.needs` is laid out the same way.
     backward: Callable[..., Sequence[Any]]
+    # Forward mode: (args, their tangents, laid out as `needs`) -> the outputs and their tangents
+    tangent: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor | None]]] | None = None
 
 
 def define(
@@ -158,7 +160,7 @@ def _as_function(
     Functions don't look inside lists, so the op's one list of tensors goes last, unpacked.
     """
     types = [str(argument.type) for argument in op._schema.arguments]
-    count = len(types)
+    count, rule = len(types), gradient and gradient.tangent
     at = types.index("List[Tensor]") if "List[Tensor]" in types else None
 
     def unpack(args: Sequence[Any]) -> tuple[Any, ...]:
@@ -177,18 +179,23 @@ def _as_function(
     def setup_context(ctx: Any, flat: Sequence[Any], outputs: Any) -> None:
         if gradient:
             ctx.save_for_backward(*gradient.save(ctx, pack(flat), outputs))
+        if rule:
+            ctx.constants = [None if isinstance(x, Tensor) else x for x in flat]
+            ctx.save_for_forward(*(x if isinstance(x, Tensor) else None for x in flat))
 
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
         if not gradient:
-            raise NotImplementedError(
-                f"{op.name()} has no derivative, so attention has no second derivative; "
-                "write the attention in PyTorch to get one"
-            )
+            raise NotImplementedError(f"{op.name()} has no derivative")
         ctx.needs = pack(ctx.needs_input_grad)
         return unpack(gradient.backward(ctx, *upstream))
 
-    def jvp(*_: Any) -> None:
-        raise NotImplementedError(f"{op.name()} has no forward-mode derivative; use reverse mode")
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
+        if not rule:
+            raise NotImplementedError(
+                f"{op.name()} has no forward-mode derivative; use reverse mode"
+            )
+        flat = [c if x is None else x for x, c in zip(ctx.saved_tensors, ctx.constants)]
+        return tuple(rule(pack(flat), pack(tangents))[1])
 
     def batched(info: Any, dims: Sequence[Any], *flat: Any) -> tuple[Any, int]:
         dims = [dim if isinstance(dim, int) else None for dim in dims]
@@ -211,10 +218,32 @@ def _as_function(
     returns_list = str(op._schema.returns[0].type) == "List[Tensor]"
 
     def recorded(*args: Any) -> Any:
-        outputs = function.apply(*unpack(args))
+        flat = unpack(args)
+        duals = rule and _forward_mode_comes_first(flat) and [*map(_as_dual, flat)]
+        if rule and duals and any(tangent is not None for _, tangent in duals):
+            pairs = zip(*rule(*map(pack, zip(*duals))))
+            outputs = tuple(y if d is None else torch._make_dual(y, d, 0) for y, d in pairs)
+        else:
+            outputs = function.apply(*flat)
         return list(outputs) if returns_list else outputs
 
     return recorded
+
+
+def _forward_mode_comes_first(args: Sequence[Any]) -> bool:
+    """If so, one kernel gives the outputs and their tangents. A Function's `jvp` would run after
+    its forward, which is needed only so that a backward finds tangents on what it saved."""
+    if transform := torch._C._functorch.peek_interpreter_stack():
+        return transform.key() == torch._C._functorch.TransformType.Jvp
+    learns = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+    return forward_ad._current_level >= 0 and not learns
+
+
+def _as_dual(x: Any) -> tuple[Any, Tensor | None]:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return x, None
+    primal, tangent = torch._unpack_dual(x, 0)
+    return (x, None) if tangent is None else (primal, tangent)
 
 
 def fold_into_batch(op: Any, size: int, dims: Sequence[Any], *args: Any) -> Any:

@@ -8,11 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.ops import checks
+from torch_tiles.ops import checks, paged
 
 
-def spans_of(query: Any, key: Any, value: Any, cu_seq_q: Any, cu_seq_k: Any) -> Tensor:
-    """For each query: where its keys start and stop, and how far ahead of it its diagonal is."""
+def unpacked(
+    query: Any, key: Any, value: Any, cu_seq_q: Any, cu_seq_k: Any, block_table: Any, seqused_k: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """Query, key and value as a batch of one, then the queries' spans and any pages."""
+    if block_table is not None:
+        paged.check_ranks(query, key, value, packed=True)
+        _check_offsets("cu_seq_q", cu_seq_q, query)
+        if seqused_k is None:
+            raise ValueError("with cu_seq_q, block_table needs seqused_k")
+        query, key, value = query.transpose(0, 1)[None], key.transpose(1, 2), value.transpose(1, 2)
+        count = cu_seq_q.shape[0] - 1
+        pages = paged.pages_in_use(query, key, value, block_table, seqused_k, count)
+        starts = torch.arange(count + 1, device=query.device) * (pages.shape[1] * key.shape[2])
+        spans = _spans(query.shape[2], cu_seq_q, starts, starts[:-1] + seqused_k)
+        return query, key, value, spans, pages.reshape(1, -1)
     checks.tensors(3, query=query, key=key, value=value)
     if any([x.dim() != 3 for x in (query, key, value)]):
         raise ValueError(
@@ -24,12 +37,22 @@ def spans_of(query: Any, key: Any, value: Any, cu_seq_q: Any, cu_seq_k: Any) -> 
     _check_offsets("cu_seq_k", cu_seq_k, key)
     if cu_seq_q.shape != cu_seq_k.shape:
         raise ValueError(f"cu_seq_q has {len(cu_seq_q)} offsets, but cu_seq_k has {len(cu_seq_k)}")
+    if seqused_k is not None:
+        paged.check_lengths(seqused_k, cu_seq_k.shape[0] - 1, cu_seq_k.diff(), query)
+    ends = cu_seq_k[1:] if seqused_k is None else cu_seq_k[:-1] + seqused_k
+    spans = _spans(query.shape[0], cu_seq_q, cu_seq_k, ends)
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    return query, key, value, spans, None
+
+
+def _spans(queries: int, cu_seq_q: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """For each query: where its keys start and stop, and how far ahead of it its diagonal is."""
     # Queries past the last sequence form one more, which has no keys.
-    ends = torch.cat([cu_seq_k[1:], cu_seq_k[-1:]])
+    ends = torch.cat([ends, starts[-1:]])
     ahead = ends - torch.cat([cu_seq_q[1:], cu_seq_q[-1:]])
-    tokens = torch.arange(query.shape[0], dtype=cu_seq_q.dtype, device=query.device)
+    tokens = torch.arange(queries, dtype=cu_seq_q.dtype, device=cu_seq_q.device)
     sequence = torch.bucketize(tokens, cu_seq_q.contiguous(), right=True) - 1
-    return torch.stack([cu_seq_k, ends, ahead]).to(torch.int32)[:, sequence]
+    return torch.stack([starts, ends, ahead]).to(torch.int32)[:, sequence]
 
 
 def _check_offsets(name: str, offsets: Any, packed: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Reverse-mode derivatives of a score."""
+"""Derivatives of a score."""
 
 from __future__ import annotations
 
@@ -27,6 +27,21 @@ def gradients(root: Expr, leaves: tuple[Expr, ...]) -> tuple[Expr, ...]:
             if share is not None:
                 found[arg] = found[arg] + share if arg in found else share
     return tuple(E.cast(found.get(leaf, E.ZERO), root.dtype) for leaf in leaves)
+
+
+@functools.lru_cache(1024)
+def tangent(root: Expr, tangent_slots: tuple[int, ...]) -> Expr:
+    """The forward-mode derivative, in terms of `upstream`, which here is the product's tangent.
+
+    The tangent of capture i is capture `tangent_slots[i]`, unless that is negative.
+    """
+    moving = {slot for slot, other in enumerate(tangent_slots) if other >= 0}
+    loads = [e for e in E.walk(root) if e.op in E.LOADS and e.value in moving]
+    total, *shares = gradients(root, (E.score(root.dtype), *loads))
+    for e, share in zip(loads, shares):
+        step = E.cast(E.load(tangent_slots[e.value], e.args, e.dtype, "table"), root.dtype)
+        total = total + E.substitute(share, {E.node("upstream", (), root.dtype): step})
+    return total
 
 
 def learned_table(root: Expr, slot: int) -> Expr:

@@ -72,8 +72,9 @@ def _compute(e: Expr, values: dict[Expr, Tensor], box: Box) -> Tensor:
         return _gather(e, [arg.view(arg.shape or [1] * 4) for arg in args], box)
     if e.op == "cast":
         return args[0].to(e.held_as)
-    if e.op in ("tile_min", "tile_max"):
-        return _over_tiles(args[0], torch.amin if e.op == "tile_min" else torch.amax)
+    if e.op in E.OVER_TILE:
+        axes = [axis for axis in (2, 3) if E.AXES[axis].op in e.args[0].reads]
+        return _over_tiles(args[0], axes, torch.amin if e.op == "tile_min" else torch.amax)
     if e.args[-1].dtype == torch.int64:
         held = torch.int64 if any(x.held_as == torch.int64 for x in (e, *e.args)) else torch.int32
         args = [arg if arg.dtype in (torch.bool, held) else arg.to(held) for arg in args]
@@ -134,10 +135,10 @@ def _window(e: Expr, box: Box) -> Tensor:
     return part[tuple(slice(None) if axis in axes else None for axis in range(4))]
 
 
-def _over_tiles(x: Tensor, reduce: Any) -> Tensor:
+def _over_tiles(x: Tensor, axes: list[int], reduce: Any) -> Tensor:
     dtype = x.dtype
     x = x.view(torch.uint8) if dtype == torch.bool else x  # bytes reduce in vectors
-    for axis in (2, 3):
+    for axis in axes:
         whole, ragged = x.split([x.shape[axis] // TILE * TILE, x.shape[axis] % TILE], axis)
         parts = [reduce(whole.unflatten(axis, (-1, TILE)), axis + 1)] if whole.numel() else []
         parts += [reduce(ragged, axis, keepdim=True)] if ragged.numel() else []

@@ -18,6 +18,7 @@ from torch_tiles.score.operations import OPERATIONS
 
 HALVES = (torch.float16, torch.bfloat16)
 LOADS = ("load", "table")  # a table is known to hold no mask, and may receive a gradient
+OVER_TILE = ("tile_min", "tile_max")
 MAX_INDEX = 2**28  # on positions and sizes, so that sums of a few still fit 32 bits
 NARROW_BELOW = -3e4
 _MOST_CHOICES = 16  # arithmetic is repeated for each, and nesting can double them at each level
@@ -132,6 +133,8 @@ def node(op: str, args: tuple[Expr, ...], dtype: torch.dtype, value: Any = None)
     new.op, new.args, new.dtype, new.value = op, args, dtype, value
     own = {"q", "k"} if op == "lag" else {op} if op in LOADS or not args else set()
     new.reads = frozenset(own - {"const"}).union(*(arg.reads for arg in args))
+    if op in OVER_TILE and not new.is_square:  # so that it may index what varies along the other
+        new.reads = new.reads - {"q", "k"}
     new.depth = 1 + max((arg.depth for arg in args), default=0)
     new.bound = bound if (bound := _bound(new)) <= 2**64 else math.inf
     arms = sum(arm.choices for arm in args[1:]) if op == "where" else math.inf
@@ -157,7 +160,7 @@ def _bound(e: Expr) -> float:
         return sum(bounds)
     if e.op == "mul":
         return math.prod(bounds) if all(bounds) else 0
-    if e.op in ("minimum", "maximum", "where", "abs", "floordiv", "mod", "tile_min", "tile_max"):
+    if e.op in ("minimum", "maximum", "where", "abs", "floordiv", "mod", *OVER_TILE):
         return max(bounds)
     return math.inf
 

@@ -84,9 +84,9 @@ def _code(e: Expr, args: list[str], numbers: list[Expr], nvidia: bool, approxima
         return f"views.{read}(given.captures[{e.value}], ({''.join(f'{a}, ' for a in args)}))"
     if e.op == "cast":
         return f"{args[0]}.to({held})"
-    if e.op in ("tile_min", "tile_max"):
+    if e.op in E.OVER_TILE:
         inside = " & ".join(
-            f"(at.{a} < given.lengths[{i}])" for i, a in enumerate("qk") if a in e.reads
+            f"(at.{a} < given.lengths[{i}])" for i, a in enumerate("qk") if a in e.args[0].reads
         )
         return f"pointwise.over_tile({args[0]}, {inside}, {e.op == 'tile_max'})"
     if e.dtype == e.held_as == torch.int64:

@@ -6,6 +6,16 @@ import triton
 import triton.language as tl
 
 from torch_tiles.tile import mask, relay, softmax, views
+from torch_tiles.tile.heads import (
+    hold,
+    inner_products,
+    open_pair,
+    own_columns,
+    own_slice,
+    program_id,
+    read_pair,
+    slice_id,
+)
 from torch_tiles.tile.views import At, Given, View
 
 # How a loop treats its tiles.
@@ -20,7 +30,7 @@ class AttentionSettings:
     keys: int
     key_size: int
     value_size: int
-    key_width: int  # the sizes, padded to powers of two
+    key_width: int  # the sizes, padded to powers of two, or those of a slice
     value_width: int
     precision: str
     tma: bool
@@ -37,6 +47,11 @@ class AttentionSettings:
     tables: tuple[str, ...] = ()  # what each learned table varies along
     one_tile: bool = False  # holds all the keys
     slots: int = 0  # programs for each matrix, if not one for each band
+    normalises: bool = True
+    paged: bool = False
+    sliced: bool = False  # see `heads`
+    slices: int = 1
+    tangents: bool = False  # forward mode
 
 
 @triton.jit
@@ -50,50 +65,9 @@ def place(program_id: tl.tensor, matrices: tl.tensor, bands: tl.tensor) -> tl.tu
 
 
 @triton.jit
-def open_pair(
-    first: View, second: View, b: tl.tensor, h: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr
-) -> tl.tuple:
-    """Open two matrices: one as wide as the keys, and one as wide as the values."""
-    return (
-        views.open_matrix(first, b, h, ROWS, S.key_width, S.tma),
-        views.open_matrix(second, b, h, ROWS, S.value_width, S.tma),
-    )
-
-
-@triton.jit
-def read_pair(
-    pair: tl.tuple, start: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr, RAGGED: tl.constexpr
-) -> tl.tuple:
-    return (
-        views.read_rows(pair[0], start, ROWS, S.key_width, S.key_size, S.tma, RAGGED),
-        views.read_rows(pair[1], start, ROWS, S.value_width, S.value_size, S.tma, RAGGED),
-    )
-
-
-@triton.jit
-def _halves(x: tl.tensor) -> tl.tuple:
-    return tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
-
-
-@triton.jit
-def inner_products(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Of each row of `a` with each of `b`.
-
-    Tensor cores truncate as they sum. Over 256 terms, float32 would lose its promised accuracy.
-    """
-    if S.precision == "bf16x6" and a.shape[1] > 128:
-        a_left, a_right = _halves(a)
-        b_left, b_right = _halves(b)
-        products = tl.dot(a_left, tl.trans(b_left), input_precision=S.precision)
-        products = tl.dot(a_right, tl.trans(b_right), products, input_precision=S.precision)
-    else:
-        products = tl.dot(a, tl.trans(b), input_precision=S.precision)
-    return products
-
-
-@triton.jit
 def _attend(
     state: tl.tuple,
+    d_state: tl.tuple,
     context: tl.tuple,
     walk: mask.Walk,
     dead: tl.tensor,
@@ -101,10 +75,13 @@ def _attend(
     S: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tuple:
+    """`d_state` holds the tangents of the accumulator and of l."""
     LISTED: tl.constexpr = S.walk == "listed" and TILES != DEAD
     RAGGED: tl.constexpr = S.ragged and TILES != FULL
     acc, m, l = state
-    queries, matrices, rows, entries, factor, given = context
+    d_acc, d_l = d_state
+    queries, matrices, moving, rows, entries, factor, given = context
+    HIDDEN: tl.constexpr = float("-inf") if S.normalises else 0.0
     upcoming = mask.tile_at(walk, walk.start, entries, LISTED)
     for step in range(walk.start, walk.stop):
         tile, upcoming = mask.advance(walk, step, upcoming, entries, LISTED, S.ahead)
@@ -117,18 +94,38 @@ def _attend(
         else:
             scores = program("masked", at, given, products, None)[0]
         if RAGGED:
-            scores = tl.where(at.k < given.lengths[1], scores, float("-inf"))
+            scores = tl.where(at.k < given.lengths[1], scores, HIDDEN)
         if TILES == DEAD:
             scores = tl.where(dead[:, None], scores, float("-inf"))
-        if TILES == FULL and S.scaled:
+        if not S.normalises:
+            weights = tl.broadcast_to(scores, products.shape)
+        elif TILES == FULL and S.scaled:
             weights, m, l, alpha = softmax.step_scaled(scores, factor, m, l)
         else:
             weights, m, l, alpha = softmax.step(scores, m, l)
-        if S.weighted:
-            weights *= program("weight", at, given, None, None)[0]
-        acc *= alpha[:, None]
-        acc = tl.dot(weights.to(values.dtype), values, acc, input_precision=S.precision)
-    return acc, m, l
+        weight = program("weight", at, given, None, None)[0] if S.weighted else 1.0
+        values = own_slice(values, S.value_width, S)
+        kept = (weights * weight).to(values.dtype)
+        if S.normalises:
+            acc *= alpha[:, None]
+        acc = tl.dot(kept, values, acc, input_precision=S.precision)
+        if S.tangents:
+            d_keys, d_values = read_pair(moving[1], start, S.keys, S, RAGGED)
+            d_products = inner_products(moving[0], keys, S) + inner_products(queries, d_keys, S)
+            if TILES == FULL:
+                d_weights = program("inner tangent", at, given, products, d_products)[0]
+            else:
+                d_weights = program("masked tangent", at, given, products, d_products)[0]
+            if RAGGED:
+                d_weights = tl.where(at.k < given.lengths[1], d_weights, 0.0)
+            if S.normalises:
+                d_weights *= weights
+                d_acc, d_l = d_acc * alpha[:, None], d_l * alpha + tl.sum(d_weights, 1)
+            d_kept = (d_weights * weight).to(values.dtype)
+            d_values = own_slice(d_values, S.value_width, S)
+            d_acc = tl.dot(d_kept, values, d_acc, input_precision=S.precision)
+            d_acc = tl.dot(kept, d_values, d_acc, input_precision=S.precision)
+    return (acc, m, l), (d_acc, d_l)
 
 
 @triton.jit
@@ -175,6 +172,8 @@ def attention(
     query: View,
     key: View,
     value: View,
+    pages: tl.tuple,
+    tangents: tl.tuple,
     sinks: tl.tuple,
     row_state: tl.tuple,
     lists: tl.tuple,
@@ -185,11 +184,14 @@ def attention(
     program: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the output and writes `row_state`, (m, l). Tuples that don't apply are empty."""
+    """Returns the output and writes `row_state`, (m, l). Tuples that don't apply are empty.
+
+    `tangents` are those of query, key and value, then of the output and the lse, which it writes.
+    """
     heads, height = query.sizes[1] // S.packed, query.sizes[2] * S.packed
     bands = (height + S.queries - 1) // S.queries
     runs = relayed[0].sizes[1] if S.split else 1
-    box, run = tl.program_id(0) // runs, tl.program_id(0) % runs
+    box, run = program_id(S) // runs, program_id(S) % runs
     matrix, band = place(box, query.sizes[0] * heads, bands)
     band = bands - 1 - band  # under a causal mask the last rows are the longest
     b, head = matrix // heads, matrix % heads
@@ -198,23 +200,33 @@ def attention(
     h = head * S.packed + position % S.packed if S.packed > 1 else head
     rows = At(b, h[:, None] if S.packed > 1 else h, q[:, None], 0)
 
-    queries = views.read(query, (b, rows.h, rows.q, tl.arange(0, S.key_width)[None, :]))
-    matrices = open_pair(key, value, b, head // (heads // key.sizes[1]), S.keys, S)
+    length, key_head = given.lengths[1], head // (heads // key.sizes[1])
+    queries = hold(query, (b, rows.h, rows.q), S.key_width, S)
+    matrices = open_pair(key, value, b, key_head, pages, S.keys, S)
+    if S.tangents:
+        moving = (
+            hold(tangents[0], (b, rows.h, rows.q), S.key_width, S),
+            open_pair(tangents[1], tangents[2], b, key_head, pages, S.keys, S),
+        )
+    else:
+        moving = ()
     full, partial, entries = mask.plan_walks(
-        At(b, h, q, 0), real, band, key.sizes[2], lists, given, program, S.keys, S.walk
+        At(b, h, q, 0), real, band, length, lists, given, program, S.keys, S.walk
     )
     if S.split:
         full, partial = mask.share_of(full, run, runs), mask.share_of(partial, runs - 1 - run, runs)
 
-    context = (queries, matrices, rows, entries, factor, given)
+    context = (queries, matrices, moving, rows, entries, factor, given)
     nothing = tl.full([S.queries], float("-inf"), tl.float32)
-    state = (tl.zeros([S.queries, S.value_width], tl.float32), nothing, tl.zeros_like(nothing))
+    d_state = (tl.zeros([S.queries, S.value_width], tl.float32), tl.zeros_like(nothing))
+    state = (d_state[0], nothing if S.normalises else d_state[1], d_state[1])
     if S.walk != "masked":
-        state = _attend(state, context, full, None, program, S, FULL)
+        state, d_state = _attend(state, d_state, context, full, None, program, S, FULL)
     if S.partial:
-        state = _attend(state, context, partial, None, program, S, PARTIAL)
+        state, d_state = _attend(state, d_state, context, partial, None, program, S, PARTIAL)
     if S.split:
-        state, real = _fold_runs(state, real, relayed[0], relayed[1].data, box, run, S)
+        own = box * S.slices + slice_id(S)
+        state, real = _fold_runs(state, real, relayed[0], relayed[1].data, own, run, S)
     if S.revisit:
         dead = real & (state[1] <= dead_below)
         if len(sinks) > 0:
@@ -224,16 +236,23 @@ def attention(
             tl.where(dead, nothing, state[1]),
             tl.where(dead, 0.0, state[2]),
         )
-        every = mask.straight(
-            0, tl.max(dead.to(tl.int32)) * ((key.sizes[2] + S.keys - 1) // S.keys)
-        )
-        state = _attend(state, context, every, dead, program, S, DEAD)
+        d_state = (tl.where(dead[:, None], 0.0, d_state[0]), tl.where(dead, 0.0, d_state[1]))
+        every = mask.straight(0, tl.max(dead.to(tl.int32)) * ((length + S.keys - 1) // S.keys))
+        state, d_state = _attend(state, d_state, context, every, dead, program, S, DEAD)
     acc, m, l = state
+    if not S.normalises:
+        l = tl.full(l.shape, 1.0, tl.float32)
     if len(sinks) > 0:
         sink = views.read(sinks[0], (b, h, q)).to(tl.float32)
         acc, m, l = softmax.merge(acc, m, l, 0.0, sink, 1.0)
     views.write(row_state[0], (b, h, q), m, real)
     views.write(row_state[1], (b, h, q), l, real)
-    columns = tl.arange(0, S.value_width)[None, :]
-    wanted = real[:, None] & (columns < S.value_size)
-    return softmax.finish(acc, l, S.nan_rows), (b, rows.h, rows.q, columns), wanted
+    out, columns = softmax.finish(acc, l, S.nan_rows), own_columns(S.value_width, S)
+    index, wanted = (b, rows.h, rows.q, columns), real[:, None] & (columns < S.value_size)
+    if S.tangents:  # the quotient rule, after a sink has raised the maximum
+        shrunk = softmax.weigh(state[1], m)[:, None]
+        d_lse = softmax.finish(d_state[1][:, None] * shrunk, l, S.nan_rows)
+        d_out = softmax.finish(d_state[0] * shrunk, l, S.nan_rows) - out * d_lse
+        views.write(tangents[3], index, d_out, wanted)
+        views.write(tangents[4], (b, rows.h, rows.q), d_lse, real[:, None])
+    return out, index, wanted

@@ -9,14 +9,17 @@ import triton
 import triton.language as tl
 
 from torch_tiles.tile import mask, views
-from torch_tiles.tile.attention import (
-    DEAD,
-    FULL,
-    PARTIAL,
+from torch_tiles.tile.attention import DEAD, FULL, PARTIAL, place
+from torch_tiles.tile.heads import (
+    hold,
     inner_products,
     open_pair,
-    place,
+    own_columns,
+    own_slice,
+    program_id,
     read_pair,
+    row_products,
+    slice_id,
 )
 from torch_tiles.tile.softmax import LOG2E
 from torch_tiles.tile.table_gradient import leave_tile_sums
@@ -56,12 +59,14 @@ def _differentiate(
 ) -> tl.tuple:
     """A tile's weights, and the gradients of its products and of each learned table."""
     scores = program("inner" if TILES == FULL else "masked", at, given, products, None)[0]
-    if TILES == FULL and S.scaled:
+    if not S.normalises:
+        weights = tl.broadcast_to(scores, products.shape)
+    elif TILES == FULL and S.scaled:
         weights = tl.exp2(scores * (factor * LOG2E) - terms.log_total)
     else:
         weights = tl.exp2((scores - terms.m) * LOG2E) * terms.inverse_l
     weight = program("weight", at, given, None, None)[0] if S.weighted else 1.0
-    d_scores = weights * (d_weights * weight - terms.delta)
+    d_scores = weights * (d_weights * weight - terms.delta) if S.normalises else d_weights * weight
     PART: tl.constexpr = "inner gradients" if TILES == FULL else "masked gradients"
     return weights * weight, program(PART, at, given, products, d_scores)
 
@@ -116,12 +121,14 @@ def _sum_over_keys(
         d_products = gradients[0]
         if RAGGED:
             d_products = tl.where(at.k < given.lengths[1], d_products, 0.0)
+        keys = own_slice(keys, S.key_width, S)
         acc = tl.dot(d_products.to(keys.dtype), keys, acc, input_precision=S.precision)
         for i in tl.static_range(len(tables)):
-            leave_tile_sums(
-                gradients[1 + i], tables[i], at, band, slot, tile, given,
-                tl.constexpr(S.tables[i]), S.slots > 0,
-            )  # fmt: skip
+            if S.slices == 1 or slice_id(S) == 0:
+                leave_tile_sums(
+                    gradients[1 + i], tables[i], at, band, slot, tile, given,
+                    tl.constexpr(S.tables[i]), S.slots > 0,
+                )  # fmt: skip
     return acc
 
 
@@ -132,7 +139,7 @@ def query_gradient(
     """A program for each band."""
     batch, heads, height = operands[0].sizes[:3]
     bands = (height + S.queries - 1) // S.queries
-    matrix, slot = place(tl.program_id(0), batch * heads, bands)
+    matrix, slot = place(program_id(S), batch * heads, bands)
     return _band_gradient(operands, matrix, bands - 1 - slot, slot, given, program, S)
 
 
@@ -146,7 +153,7 @@ def query_gradient_in_slots(
     """
     batch, heads, height = operands[0].sizes[:3]
     bands = tl.cast((height + S.queries - 1) // S.queries, tl.int32)
-    matrix, slot = place(tl.program_id(0), batch * heads, S.slots)
+    matrix, slot = place(program_id(S), batch * heads, S.slots)
     for step in range(slot, bands, S.slots):
         acc, index, wanted = _band_gradient(
             operands, matrix, bands - 1 - step, slot, given, program, S
@@ -174,17 +181,15 @@ def _band_gradient(
     b, h = matrix // heads, matrix % heads
     q = band * S.queries + tl.arange(0, S.queries)
     real, rows = q < query.sizes[2], At(b, h, q[:, None], 0)
-    columns = tl.arange(0, S.key_width)[None, :]
-    by_value = (b, h, rows.q, tl.arange(0, S.value_width)[None, :])
-    queries, upstream = views.read(query, (b, h, rows.q, columns)), views.read(d_out, by_value)
-    matrices = open_pair(key, value, b, h // (heads // key.sizes[1]), S.keys, S)
+    columns, own = own_columns(S.key_width, S), (b, h, rows.q)
+    queries, upstream = hold(query, own, S.key_width, S), hold(d_out, own, S.value_width, S)
+    matrices = open_pair(key, value, b, h // (heads // key.sizes[1]), (), S.keys, S)
 
     m, l = views.read(row_state[0], (b, h, rows.q)), views.read(row_state[1], (b, h, rows.q))
     if S.one_tile:
         delta = _delta_of_one_tile(queries, upstream, m, l, matrices, rows, given, program, S)
     else:
-        outputs = views.read(out, by_value).to(tl.float32)
-        delta = tl.sum(outputs * upstream.to(tl.float32), 1, keep_dims=True)
+        delta = row_products(hold(out, own, S.value_width, S), upstream, S)
     counted = real[:, None] if S.nan_rows else l != 0
     views.write(pull, (b, h, rows.q), tl.where(counted, delta, 0.0), real[:, None])
     if len(row_state) > 2:
@@ -252,6 +257,7 @@ def _sum_over_queries(
         if RAGGED:
             weights = tl.where(at.q < given.lengths[0], weights, 0.0)
             d_products = tl.where(at.q < given.lengths[0], d_products, 0.0)
+        queries, d_out = own_slice(queries, S.key_width, S), own_slice(d_out, S.value_width, S)
         d_values = tl.dot(weights.to(d_out.dtype), d_out, d_values, input_precision=S.precision)
         d_keys = tl.dot(d_products.to(queries.dtype), queries, d_keys, input_precision=S.precision)
     return d_keys, d_values
@@ -295,20 +301,23 @@ def key_value_gradients(
 ) -> tl.tuple:
     """Returns the keys' gradient and writes the values', summed over each group of heads."""
     heads, bands = key.sizes[1], (key.sizes[2] + S.keys - 1) // S.keys
-    matrix, band = place(tl.program_id(0), key.sizes[0] * heads, bands)
+    matrix, band = place(program_id(S), key.sizes[0] * heads, bands)
     b, head, group = matrix // heads, matrix % heads, tl.cast(query.sizes[1] // heads, tl.int32)
     k = band * S.keys + tl.arange(0, S.keys)
     real = k < key.sizes[2]
-    by_key = (b, head, k[:, None], tl.arange(0, S.key_width)[None, :])
-    by_value = (b, head, k[:, None], tl.arange(0, S.value_width)[None, :])
-    keys, values = views.read(key, by_key), views.read(value, by_value)
-    accs = (tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32))
+    by_key = (b, head, k[:, None], own_columns(S.key_width, S))
+    by_value = (b, head, k[:, None], own_columns(S.value_width, S))
+    keys, values = hold(key, by_key[:3], S.key_width, S), hold(value, by_key[:3], S.value_width, S)
+    accs = (
+        tl.zeros([S.keys, S.key_width], tl.float32),
+        tl.zeros([S.keys, S.value_width], tl.float32),
+    )
     for member in range(group):
         h = (head * group + member).to(tl.int32)
         full, partial, entries = mask.plan_walks(
             At(b, h, 0, k), real, band, query.sizes[2], lists, given, program, S.queries, S.walk
         )
-        matrices = open_pair(query, d_out, b, h, S.queries, S)
+        matrices = open_pair(query, d_out, b, h, (), S.queries, S)
         own = At(b, h, 0, k[:, None])
         context = (keys, values, row_terms, matrices, own, entries, factor, given)
         if S.walk != "masked":

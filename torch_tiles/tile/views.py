@@ -12,6 +12,15 @@ class View(NamedTuple):
     strides: Any  # 64-bit where offsets need it
 
 
+class Rows(NamedTuple):
+    """Rows that may lie anywhere, and that are yet to be read."""
+
+    pointers: Any  # [rows, 1], as is `inside`
+    inside: Any
+    step: Any  # between columns
+    size: Any
+
+
 class At(NamedTuple):
     """The positions of a tile's elements; the four broadcast together."""
 
@@ -85,6 +94,19 @@ def _predicated_load(bits: int) -> str:
 def write(view: View, index: tl.tuple, value: tl.tensor, wanted: tl.tensor) -> None:
     pointers, inside = locate(view, index)
     tl.store(pointers, value, inside & wanted)
+
+
+@triton.jit
+def rows_at(view: View, index: tl.tuple, wanted: tl.tensor) -> Rows:
+    pointers, inside = locate(view, index)
+    return Rows(pointers, inside & wanted, view.strides[3], view.sizes[3])
+
+
+@triton.jit
+def read_columns(rows: Rows, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Zero outside the tensor."""
+    columns = first + tl.arange(0, WIDTH)[None, :]
+    return tl.load(rows.pointers + columns * rows.step, rows.inside & (columns < rows.size), 0)
 
 
 @triton.jit

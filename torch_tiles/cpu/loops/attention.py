@@ -2,6 +2,8 @@
 
 A lane holds one query. Scores are kept as keys x queries and outputs as features x queries, so the
 softmax needs no sum across lanes, and one product serves both matmuls.
+
+In forward mode, each buffer holds its tangent after itself.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from torch_tiles.cpu.loops.lanes import (
     as_wide,
     ceil_div,
     fill,
+    is_null,
     lanes_of,
     load,
     null,
@@ -27,6 +30,7 @@ from torch_tiles.cpu.loops.lanes import (
 from torch_tiles.cpu.loops.matrices import (
     Matrix,
     matrix_at,
+    moved,
     pack_columns,
     pack_rows,
     pack_transposed,
@@ -37,10 +41,14 @@ from torch_tiles.cpu.loops.matrices import (
     tile_product,
     words,
 )
+from torch_tiles.cpu.loops.pages import check_pages, rows_at
 from torch_tiles.cpu.loops.program import (
     BLOCK_WORDS,
     INNER,
+    INNER_GRADIENT,
     MASKED,
+    MASKED_GRADIENT,
+    NORMALISES,
     REACH_WORDS,
     WEIGHT,
     Box,
@@ -51,13 +59,14 @@ from torch_tiles.cpu.loops.program import (
     run,
     state_at,
 )
-from torch_tiles.cpu.loops.rows import Call, finish_rows, is_dead, types_of_call
+from torch_tiles.cpu.loops.rows import Call, finish_rows, first_row, is_dead, types_of_call
 from torch_tiles.cpu.loops.team import Team, allocate, next_job
 from torch_tiles.cpu.processor import STRIP
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.tile_states import SKIPPED, TILE
 
 __all__ = ["Call", "kernel", "types_of_call"]
+_SQUARE = TILE * TILE
 
 
 class Tile(NamedTuple):
@@ -69,6 +78,7 @@ class Tile(NamedTuple):
     maxima: Pointer
     alpha: Pointer
     blocks: Pointer
+    gathered: Pointer  # for keys or values that span pages
 
 
 class Turn(NamedTuple):
@@ -98,27 +108,70 @@ def _prefetch_next(call: Call, box: Box, query: int, queries: int, turn: Turn) -
         for view, h in ((call.out, box.h), (call.query, box.h + 1)):
             prefetch(matrix_at(view, box.b, h, query, 0), queries, view.sizes[3], 0, 1)
     share, shares = (turn.unit * TILE + query % TILE) // queries, turn.units * TILE // queries
-    for view in (call.key, call.value):
-        prefetch(matrix_at(view, box.b, head, key, 0), TILE, view.sizes[3], share, shares)
+    if is_null(call.pages.data):
+        for view in (call.key, call.value):
+            prefetch(matrix_at(view, box.b, head, key, 0), TILE, view.sizes[3], share, shares)
+
+
+@loop
+def _parts(call: Call) -> int:
+    return 1 if is_null(call.d_out.data) else 2
+
+
+@loop
+def _queries_size(call: Call, band: Band) -> int:
+    return TILE * padded(call.key.sizes[3], band.queries)
+
+
+@loop
+def _acc_size(call: Call, band: Band) -> int:
+    return TILE * padded(call.value.sizes[3], band.acc)
+
+
+@loop
+def _score_tangents(
+    call: Call, program: Pointer, tile: Tile, band: Band, box: Box, at: Pointer
+) -> None:
+    """While `tile.scores` still holds the products."""
+    d_scores, queries, nothing = tile.scores + _SQUARE, band.queries + at[0], null(tile.scores)
+    keys, d_keys = moved(tile.keys, at[2], 0), moved(tile.keys, TILE + at[2], 0)
+    sizes, height = (box.keys, box.queries, words(call.key.sizes[3], queries)), call.query.sizes[2]
+    tile_product(d_scores, keys, queries + _queries_size(call, band), sizes, height, False, nothing)
+    tile_product(d_scores, d_keys, queries, sizes, height, True, nothing)
+    run(program, INNER_GRADIENT if at[4] else MASKED_GRADIENT, box, tile.scores, d_scores, nothing)
+
+
+@loop
+def _weight_tangents(tile: Tile, d_l: Pointer, box: Box) -> None:
+    """Those of the scores become those of the weights, which `tile.scores` now holds."""
+    weights, d_weights = tile.scores, tile.scores + _SQUARE
+    for i in range(0, box.queries, lanes_of(weights)):
+        total = spread(0.0, weights)
+        for place in range(i, box.keys * TILE, TILE):
+            d_weight = load(weights + place) * load(d_weights + place)
+            store(d_weights + place, d_weight)
+            total += d_weight
+        store(d_l + i, load(d_l + i) * load(tile.alpha + i) + total)
 
 
 @loop
 def _attend_block(
     call: Call, program: Pointer, tile: Tile, band: Band, box: Box, at: Pointer, turn: Turn
 ) -> None:
-    first, scores, like = at[0], tile.scores, call.query.data
-    keys = Matrix(tile.keys.data + at[2] * tile.keys.row_stride, tile.keys.row_stride, 1)
-    height, sizes = (
-        call.query.sizes[2],
-        (box.keys, box.queries, words(call.key.sizes[3], keys.data)),
-    )
+    first, scores, like, parts = at[0], tile.scores, call.query.data, _parts(call)
+    keys, height = moved(tile.keys, at[2], 0), call.query.sizes[2]
+    sizes = box.keys, box.queries, words(call.key.sizes[3], keys.data)
     tile_product(scores, keys, band.queries + first, sizes, height, False, null(scores))
+    if parts > 1:
+        _score_tangents(call, program, tile, band, box, at)
     for i in range(0, box.queries, lanes_of(scores)):
         store(tile.maxima + i, load(band.m + (first + i)))
     run(program, INNER if at[4] else MASKED, box, scores, scores, tile.maxima)
 
     for i in range(0, box.queries, lanes_of(scores)):
         _prefetch_next(call, box, box.query + i, lanes_of(scores), turn)
+        if not program[NORMALISES]:
+            continue
         m, l = band.m + (first + i), band.l + (first + i)
         shift, total = shift_of(load(tile.maxima + i)), spread(0.0, scores)
         for k in range(box.keys):
@@ -129,25 +182,33 @@ def _attend_block(
         store(tile.alpha + i, alpha)
         store(l, load(l) * alpha + total)
         store(m, load(tile.maxima + i))
-    if program[WEIGHT]:
-        run(program, WEIGHT, box, scores, scores, scores)
+    if parts > 1 and program[NORMALISES]:
+        _weight_tangents(tile, band.l + (TILE + first), box)
 
-    weights = as_operand(scores, like)
-    if per_word(weights) > 1:
-        pack_columns(weights, TILE, Matrix(scores, TILE, 1), box.keys, padded(box.queries, scores))
-    step = tile.values.column_stride
-    values = Matrix(tile.values.data + words(at[2], weights) * step, 1, step)
+    weights, kept = as_operand(scores, like), tile.alpha if program[NORMALISES] else null(scores)
+    for part in range(parts):
+        own = scores + part * _SQUARE
+        if program[WEIGHT]:
+            run(program, WEIGHT, box, own, own, own)
+        if per_word(weights) > 1:
+            columns = padded(box.queries, scores)
+            pack_columns(weights + part * _SQUARE, TILE, Matrix(own, TILE, 1), box.keys, columns)
+    values = moved(tile.values, 0, words(at[2], weights))
     sizes = call.value.sizes[3], box.queries, words(box.keys, weights)
-    tile_product(band.acc + first, values, weights, sizes, height, True, tile.alpha)
+    tile_product(band.acc + first, values, weights, sizes, height, True, kept)
+    if parts > 1:
+        d_acc = band.acc + (_acc_size(call, band) + first)
+        tile_product(d_acc, values, weights + _SQUARE, sizes, height, True, kept)
+        tile_product(d_acc, moved(values, 0, TILE), weights, sizes, height, True, null(scores))
 
 
 @loop
 def _band_at(call: Call, bands: Band, i: int) -> Band:
     return Band(
-        bands.queries + i * TILE * padded(call.key.sizes[3], bands.queries),
-        bands.acc + i * TILE * padded(call.value.sizes[3], bands.acc),
+        bands.queries + i * _parts(call) * _queries_size(call, bands),
+        bands.acc + i * _parts(call) * _acc_size(call, bands),
         bands.m + i * TILE,
-        bands.l + i * TILE,
+        bands.l + i * _parts(call) * TILE,
         bands.reach + i * (REACH_WORDS + 1),
     )
 
@@ -165,9 +226,23 @@ def _box_of(call: Call, matrix: int, unit: int, key: int) -> Box:
 @loop
 def _clear(call: Call, band: Band, start: int, stop: int) -> None:
     fill(band.m + start, stop - start, -math.inf)
-    fill(band.l + start, stop - start, 0.0)
-    for feature in range(call.value.sizes[3]):
-        fill(band.acc + (feature * TILE + start), stop - start, 0.0)
+    for part in range(_parts(call)):
+        fill(band.l + (part * TILE + start), stop - start, 0.0)
+        acc = band.acc + (part * _acc_size(call, band) + start)
+        for feature in range(call.value.sizes[3]):
+            fill(acc + feature * TILE, stop - start, 0.0)
+
+
+@loop
+def _pack_tile(call: Call, tile: Tile, b: int, head: int, key: int, count: int) -> None:
+    for part in range(_parts(call)):
+        keys, values = (call.d_key, call.d_value) if part else (call.key, call.value)
+        target = moved(tile.keys, part * TILE, 0)
+        source = rows_at(call, keys, b, head, key, count, tile.gathered)
+        pack_rows(target.data, target.row_stride, source, count, keys.sizes[3])
+        target = moved(tile.values, 0, part * TILE)
+        source = rows_at(call, values, b, head, key, count, tile.gathered)
+        pack_columns(target.data, target.column_stride, source, count, values.sizes[3])
 
 
 @loop
@@ -189,14 +264,7 @@ def _walk(
             dead = band.reach[REACH_WORDS] if revisit else 0
             count = list_blocks(tile.blocks, program, box, state, dead, per_word(band.queries))
             if count and not packed:
-                keys, values = (
-                    matrix_at(call.key, b, head, key, 0),
-                    matrix_at(call.value, b, head, key, 0),
-                )
-                pack_rows(tile.keys.data, tile.keys[1], keys, box.keys, call.key.sizes[3])
-                pack_columns(
-                    tile.values.data, tile.values[2], values, box.keys, call.value.sizes[3]
-                )
+                _pack_tile(call, tile, b, head, key, box.keys)
                 packed = True
             turn = Turn(i, units, key + TILE >= last)
             for j in range(count):
@@ -218,6 +286,18 @@ def _clear_dead_strips(call: Call, program: Pointer, band: Band, box: Box) -> bo
 
 
 @loop
+def _finish_tangent(call: Call, band: Band, box: Box, factors: Pointer) -> None:
+    """The quotient rule. `band.acc` holds the finished output."""
+    d_acc = band.acc + _acc_size(call, band)
+    for i in range(0, box.queries, lanes_of(factors)):
+        factor = load(factors + i)
+        d_lse = load(band.l + (TILE + i)) * factor
+        store(call.d_lse + (first_row(call, box) + i), d_lse, box.queries - i)
+        for place in range(i, call.value.sizes[3] * TILE, TILE):
+            store(d_acc + place, load(d_acc + place) * factor - load(band.acc + place) * d_lse)
+
+
+@loop
 def _finish(call: Call, program: Pointer, band: Band, box: Box, factors: Pointer) -> None:
     finish_rows(call, program, box, band.m, band.l, factors)
     size = call.value.sizes[3]
@@ -226,8 +306,12 @@ def _finish(call: Call, program: Pointer, band: Band, box: Box, factors: Pointer
         for feature in range(size):
             place = band.acc + (feature * TILE + i)
             store(place, load(place) * factor)
-    out = matrix_at(call.out, box.b, box.h, box.query, 0)
-    store_transposed(out, band.acc, TILE, box.queries, size, Matrix(null(factors), 0, 0))
+    if _parts(call) > 1:
+        _finish_tangent(call, band, box, factors)
+    for part in range(_parts(call)):
+        out = matrix_at(call.d_out if part else call.out, box.b, box.h, box.query, 0)
+        acc = band.acc + part * _acc_size(call, band)
+        store_transposed(out, acc, TILE, box.queries, size, Matrix(null(factors), 0, 0))
 
 
 @loop
@@ -238,21 +322,25 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
         stride_for(words(key_size, operand), operand),
         stride_for(value_size, operand),
     )
+    parts = _parts(call)
+    widest = 0 if is_null(call.pages.data) else padded(max(key_size, value_size), wide)
     tile = Tile(
-        Matrix(allocate(team, operand, TILE * key_stride), key_stride, 1),
-        Matrix(allocate(team, operand, TILE * value_stride), 1, value_stride),
-        allocate(team, wide, TILE * TILE),
+        Matrix(allocate(team, operand, parts * TILE * key_stride), key_stride, 1),
+        Matrix(allocate(team, operand, parts * TILE * value_stride), 1, value_stride),
+        allocate(team, wide, parts * _SQUARE),
         allocate(team, wide, TILE),
         allocate(team, wide, TILE),
         allocate(team, program, TILE // STRIP * BLOCK_WORDS),
+        allocate(team, call.key.data, TILE * widest),
     )
     bands = Band(
-        allocate(team, operand, together * TILE * padded(key_size, operand)),
-        allocate(team, wide, together * TILE * padded(value_size, wide)),
+        allocate(team, operand, together * parts * TILE * padded(key_size, operand)),
+        allocate(team, wide, together * parts * TILE * padded(value_size, wide)),
         allocate(team, wide, together * TILE),
-        allocate(team, wide, together * TILE),
+        allocate(team, wide, together * parts * TILE),
         allocate(team, program, together * (REACH_WORDS + 1)),
     )
+    check_pages(call, team)
     if not is_safe(program, team):
         return
     all_units = ceil_div(call.query.sizes[2], TILE) * (call.query.sizes[1] // call.key.sizes[1])
@@ -267,8 +355,10 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
         units = all_units * (share + 1) // shares - first
         for i in range(units):
             band, box = _band_at(call, bands, i), _box_of(call, matrix, first + i, 0)
-            queries = matrix_at(call.query, box.b, box.h, box.query, 0)
-            pack_transposed(band.queries, TILE, queries, box.queries, key_size)
+            for part in range(parts):
+                source = matrix_at(call.d_query if part else call.query, box.b, box.h, box.query, 0)
+                target = band.queries + part * _queries_size(call, band)
+                pack_transposed(target, TILE, source, box.queries, key_size)
             find_reach(program, box, band.reach)
             _clear(call, band, 0, box.queries)
         for revisit in (False, True):

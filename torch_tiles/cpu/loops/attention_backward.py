@@ -50,6 +50,7 @@ from torch_tiles.cpu.loops.program import (
     MASKED,
     MASKED_GRADIENT,
     NAN_ROWS,
+    NORMALISES,
     REACH_WORDS,
     WEIGHT,
     Box,
@@ -146,7 +147,7 @@ def _first_visit(
     run(program, INNER if at[4] else MASKED, box, products, weights, band.spare)
     if program[WEIGHT]:
         run(program, WEIGHT, box, d_weights, d_weights, nothing)
-    for i in range(0, box.queries, lanes_of(kept)):
+    for i in range(0, box.queries if program[NORMALISES] else 0, lanes_of(kept)):
         shift, inverse_l = load(band.shift + (first + i)), load(band.inverse_l + (first + i))
         total = spread(0.0, kept)
         for place in range(i, box.keys * TILE, TILE):
@@ -184,7 +185,7 @@ def _second_visit(
 ) -> None:  # fmt: skip
     weights, d_scores, first = kept, kept + _SQUARE, at[0]
     key_size, value_size = call.key.sizes[3], call.value.sizes[3]
-    for i in range(0, box.queries, lanes_of(kept)):
+    for i in range(0, box.queries if program[NORMALISES] else 0, lanes_of(kept)):
         delta = load(band.delta + (first + i))
         for place in range(i, box.keys * TILE, TILE):
             store(d_scores + place, load(weights + place) * (load(d_scores + place) - delta))

@@ -15,6 +15,7 @@ from torch_tiles.cpu.loops.lanes import (
     as_wide,
     ceil_div,
     fill,
+    is_null,
     lanes_of,
     larger,
     largest,
@@ -38,10 +39,12 @@ from torch_tiles.cpu.loops.matrices import (
     store_rows,
     words,
 )
+from torch_tiles.cpu.loops.pages import check_pages, distance_ahead, rows_at, rows_in_page
 from torch_tiles.cpu.loops.program import (
     INNER,
     MASK_READS_HEAD,
     MASKED,
+    NORMALISES,
     REACH_WORDS,
     WEIGHT,
     Box,
@@ -53,16 +56,18 @@ from torch_tiles.cpu.loops.program import (
 )
 from torch_tiles.cpu.loops.rows import Call, finish_rows, is_dead, types_of_call
 from torch_tiles.cpu.loops.team import Team, allocate, arrives_last, next_job, part_of
+from torch_tiles.cpu.processor import STRIP
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.tile_states import FULL, PARTIAL, TILE
 
 __all__ = ["Call", "kernel", "types_of_call"]
 _SHORT = 4 * TILE
+_APART = TILE + STRIP  # rows of scores, with room for what a product writes past a page's last key
 
 
 class Scratch(NamedTuple):
     queries: Matrix  # a row for each query of each head in the group
-    scores: Pointer  # rows are TILE apart
+    scores: Pointer  # rows are _APART
     copy: Pointer  # for keys or values that can't be read in place
     maxima: Pointer
     reach: Pointer
@@ -103,38 +108,59 @@ def _ahead(view: View) -> int:
 
 
 @loop
+def _next_rows(
+    call: Call, view: View, box: Box, done: int, room: Pointer, whole_vectors: bool
+) -> tuple[Matrix, int, int]:
+    """The box's rows from `done` to the end of their page, how many, and how far to prefetch.
+
+    Pages too short for a product of their own are taken all together.
+    """
+    head, key = box.h * call.key.sizes[1] // call.query.sizes[1], box.key + done
+    count, ahead = box.keys - done, _ahead(view)
+    if not is_null(call.pages.data):
+        ahead = 0
+        if call.page_size >= STRIP:
+            count, ahead = rows_in_page(call, key, count), distance_ahead(call, view, box.b, key)
+    rows = rows_at(call, view, box.b, head, key, count, room)
+    return in_place_or_packed(rows, count, view.sizes[3], room, whole_vectors), count, ahead
+
+
+@loop
 def _attend_tile(
     call: Call, program: Pointer, scratch: Scratch, state: State, box: Box, full: bool
 ) -> None:
     """`box.h` is the group's first head."""
-    key_size, value_size = call.key.sizes[3], call.value.sizes[3]
-    head, queries = box.h * call.key.sizes[1] // call.query.sizes[1], scratch.queries
-    keys = matrix_at(call.key, box.b, head, box.key, 0)
-    keys = in_place_or_packed(keys, box.keys, key_size, scratch.copy, False)
-    plane_vec_product(
-        scratch.scores, TILE, queries.data, queries.row_stride, keys.data, keys.row_stride,
-        state.rows, box.keys, key_size, False, _ahead(call.key),
-    )  # fmt: skip
+    queries, done = scratch.queries, 0
+    while done < box.keys:
+        keys, count, ahead = _next_rows(call, call.key, box, done, scratch.copy, False)
+        plane_vec_product(
+            scratch.scores + done, _APART, queries.data, queries.row_stride, keys.data,
+            keys.row_stride, state.rows, count, call.key.sizes[3], False, ahead,
+        )  # fmt: skip
+        done += count
     for row in range(state.rows):
-        scores, (h, query) = scratch.scores + row * TILE, divmod(row, box.queries)
+        scores, (h, query) = scratch.scores + row * _APART, divmod(row, box.queries)
         one = Box(box.b, box.h + h, query, 1, box.key, box.keys)
         store(scratch.maxima, spread(-math.inf, scores))
         run(program, INNER if full else MASKED, one, scores, scores, scratch.maxima)
-        shift = _raise_maximum(state, row, largest(load(scratch.maxima)))
-        total = spread(0.0, scores)
-        for k in range(0, box.keys, lanes_of(scores)):
-            weight = weigh(load(scores + k), shift)
-            store(scores + k, weight)
-            total += weight
-        state.l[row] += total_of(total)
+        if program[NORMALISES]:
+            shift = _raise_maximum(state, row, largest(load(scratch.maxima)))
+            total = spread(0.0, scores)
+            for k in range(0, box.keys, lanes_of(scores)):
+                weight = weigh(load(scores + k), shift)
+                store(scores + k, weight)
+                total += weight
+            state.l[row] += total_of(total)
         if program[WEIGHT]:
             run(program, WEIGHT, one, scores, scores, scores)
-    values = matrix_at(call.value, box.b, head, box.key, 0)
-    values = in_place_or_packed(values, box.keys, value_size, scratch.copy, True)
-    product_streaming_b(
-        state.acc, state.stride, scratch.scores, TILE, 1, values.data, values.row_stride,
-        state.rows, value_size, box.keys, True, null(state.acc), _ahead(call.value),
-    )  # fmt: skip
+    done = 0
+    while done < box.keys:
+        values, count, ahead = _next_rows(call, call.value, box, done, scratch.copy, True)
+        product_streaming_b(
+            state.acc, state.stride, scratch.scores + done, _APART, 1, values.data,
+            values.row_stride, state.rows, call.value.sizes[3], count, True, null(state.acc), ahead,
+        )  # fmt: skip
+        done += count
 
 
 @loop
@@ -145,7 +171,7 @@ def _walk(
     length, reach = call.key.sizes[2], scratch.reach
     fill(state.acc, state.rows * state.stride, 0.0)
     for row in range(state.rows):
-        state.m[row], state.l[row] = -math.inf, 0.0
+        state.m[row], state.l[row] = -math.inf if program[NORMALISES] else 0.0, 0.0
     heads = state.rows // box.queries if program[MASK_READS_HEAD] else 1
     start, stop = (length, 0) if runs else (0, length)
     for h in range(heads):
@@ -199,12 +225,13 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
     query_stride, size = padded(words(key_size, operand), operand), rows * (stride + 2) + TILE
     scratch = Scratch(
         Matrix(allocate(team, operand, rows * query_stride), query_stride, 1),
-        allocate(team, wide, rows * TILE),
+        allocate(team, wide, rows * _APART),
         allocate(team, call.key.data, TILE * max(padded(key_size, wide), stride)),
         allocate(team, wide, TILE),
         allocate(team, program, group * REACH_WORDS),
     )
     own = allocate(team, wide, size)
+    check_pages(call, team)
     if not is_safe(program, team):
         return
     while True:

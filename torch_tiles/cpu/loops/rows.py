@@ -20,7 +20,7 @@ from torch_tiles.cpu.loops.lanes import (
     where,
 )
 from torch_tiles.cpu.loops.matrices import View, matrix_at
-from torch_tiles.cpu.loops.program import NAN_ROWS, Box, dead_below
+from torch_tiles.cpu.loops.program import NAN_ROWS, NORMALISES, Box, dead_below
 from torch_tiles.cpu.loops.team import Relay, relay_of, view_of
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.expr import wide
@@ -28,7 +28,7 @@ from torch_tiles.score.expr import wide
 
 class Call(NamedTuple):
     query: View
-    key: View
+    key: View  # if paged, each has the sizes of a contiguous cache and the strides of its pages
     value: View
     out: View
     m: Pointer  # dense, as is l
@@ -36,13 +36,22 @@ class Call(NamedTuple):
     sinks: View
     states: View
     relay: Relay  # of decoding
+    pages: View  # [batch, n, 1, the 32-bit words of an index]
+    d_query: View  # the tangents of forward mode, all absent or all present
+    d_key: View
+    d_value: View
+    d_out: View
+    d_lse: Pointer
+    page_count: int
+    page_size: int
     together: int  # bands in a job
 
 
 def types_of_call(dtype: torch.dtype) -> list[Any]:
     rows = [PointerType(wide(dtype))] * 2
     others = [view_of(wide(dtype)), view_of(torch.int8), relay_of(wide(dtype))]
-    return [*[view_of(dtype)] * 4, *rows, *others]
+    tangents = [*[view_of(dtype)] * 4, PointerType(wide(dtype))]
+    return [*[view_of(dtype)] * 4, *rows, *others, view_of(torch.int32), *tangents]
 
 
 @loop
@@ -55,15 +64,22 @@ def is_dead(call: Call, program: Pointer, b: int, h: int, query: int, m: float) 
 
 
 @loop
+def first_row(call: Call, box: Box) -> int:
+    """Where the box's rows are in `m` and its like."""
+    return (box.b * call.query.sizes[1] + box.h) * call.query.sizes[2] + box.query
+
+
+@loop
 def finish_rows(
     call: Call, program: Pointer, box: Box, m: Pointer, l: Pointer, to: Pointer
 ) -> None:
     """Take in the sinks, store the rows' state, and leave in `to` what scales each row's sum."""
-    start = (box.b * call.query.sizes[1] + box.h) * call.query.sizes[2] + box.query
-    empty = spread(math.nan if program[NAN_ROWS] else 0.0, m)
+    start, empty = first_row(call, box), spread(math.nan if program[NAN_ROWS] else 0.0, m)
     for i in range(0, box.queries, lanes_of(m)):
         count = box.queries - i
         highest, total, kept = load(m + i), load(l + i), spread(1.0, m)
+        if not program[NORMALISES]:
+            highest, total = spread(0.0, m), kept
         if not is_null(call.sinks.data):
             sinks = matrix_at(call.sinks, box.b, box.h, box.query + i, 0)
             sink = load(sinks.data, count, sinks.row_stride)

@@ -16,17 +16,20 @@ from torch_tiles.cpu.programs.frame import Inputs
 from torch_tiles.cpu.programs.layout import Word
 from torch_tiles.cpu.programs.source import Parts, source
 from torch_tiles.score import expr as E
-from torch_tiles.score.derivative import gradients, learned_table
+from torch_tiles.score.derivative import gradients, learned_table, tangent
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
 from torch_tiles.score.spans import key_span
 from torch_tiles.score.tile_states import state_of
 
-Kernel = Literal["attention", "attention_backward", "decoding", "softmax", "tile_states"]
+Kernel = Literal[
+    "attention", "attention_backward", "attention_jvp", "decoding", "softmax", "tile_states"
+]
 
 
 def parts_for(kernel: Kernel, program: Program, learned: Sequence[int]) -> Parts:
+    """`learned` are slots: of the tables that get gradients, or of each capture's tangent."""
     score, masking = program.score, masking_of(program.analysed)
     parts: dict[Word, tuple[Expr, ...]] = {}
     if kernel == "tile_states":
@@ -45,6 +48,9 @@ def parts_for(kernel: Kernel, program: Program, learned: Sequence[int]) -> Parts
         leaves = (E.score(score.dtype), *(learned_table(score, slot) for slot in learned))
         parts[Word.INNER_GRADIENT] = gradients(masking.inner, leaves)
         parts[Word.MASKED_GRADIENT] = gradients(score, leaves)
+    if kernel == "attention_jvp":
+        parts[Word.INNER_GRADIENT] = (tangent(masking.inner, tuple(learned)),)
+        parts[Word.MASKED_GRADIENT] = (tangent(score, tuple(learned)),)
     plain = E.walk(*map(E.without_narrow, program.roots))
     if risky := tuple(e for e in plain if e.op in E.LOADS or _may_divide_by_zero(e)):
         parts[Word.CHECK] = risky
@@ -99,6 +105,7 @@ class CompiledProgram:
         facts = {
             Word.DEAD_BELOW.name: _as_word(masking.dead_below),
             Word.NAN_ROWS.name: program.nan_rows,
+            Word.NORMALISES.name: program.normalises,
             Word.GRADIENT_READS_SCORE.name: any("score" in e.reads for e in derived),
             Word.MASK_READS_HEAD.name: "h" in masking.visible.reads | masking.unmasked.reads,
         }

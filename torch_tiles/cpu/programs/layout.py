@@ -18,6 +18,7 @@ class Word(enum.IntEnum):
     WEIGHT = 2  # target = source * weight
     INNER_GRADIENT = 3  # target = the products' gradient, from the scores' gradient in target
     MASKED_GRADIENT = 4  # both also leave a tile in extra for each learned table
+    # In forward mode those two give the scores' tangent, from the products' tangent in target.
     SCAN = 5  # extra = a bit for each key that some query sees, and for each that none has masked
     SPAN = 6  # extra = the first key of each query, then its stop
     STATE = 7  # extra = the tile's state
@@ -27,11 +28,12 @@ class Word(enum.IntEnum):
     NAN_ROWS = 10
     GRADIENT_READS_SCORE = 11
     MASK_READS_HEAD = 12
+    NORMALISES = 13
     # The shape of the scores.
-    BATCH = 13
-    HEADS = 14
-    QUERIES = 15
-    KEYS = 16
+    BATCH = 14
+    HEADS = 15
+    QUERIES = 16
+    KEYS = 17
 
 
 class Fault(enum.IntEnum):
@@ -39,3 +41,4 @@ class Fault(enum.IntEnum):
     INDEX = 1
     DIVISION = 2
     MEMORY = 3
+    PAGE = 4

@@ -1,0 +1,67 @@
+"""Where keys and values are: in one matrix for each head, or in pages."""
+
+from __future__ import annotations
+
+from torch_tiles.cpu.loops.bridge import loop
+from torch_tiles.cpu.loops.lanes import is_null, padded
+from torch_tiles.cpu.loops.matrices import Matrix, View, matrix_at, pack_rows, prefetch
+from torch_tiles.cpu.loops.rows import Call
+from torch_tiles.cpu.loops.team import Team, fail
+from torch_tiles.cpu.programs.layout import Fault
+from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.score.tile_states import TILE
+
+_PAGE_FAULT = int(Fault.PAGE)
+
+
+@loop
+def check_pages(call: Call, team: Team) -> None:
+    """Each thread checks them all, since it may come to read any."""
+    batch, count, _, halves = call.pages.sizes
+    for b in range(batch):
+        for i in range(count):
+            index = matrix_at(call.pages, b, i, 0, 0).data
+            if not 0 <= index[0] < call.page_count or (halves > 1 and index[1] != 0):
+                fail(team, _PAGE_FAULT)
+
+
+@loop
+def _page_at(call: Call, b: int, i: int) -> int:
+    return matrix_at(call.pages, b, i, 0, 0).data[0]
+
+
+@loop
+def rows_in_page(call: Call, key: int, keys: int) -> int:
+    """How many of so many keys from `key` on lie evenly apart."""
+    return keys if is_null(call.pages.data) else min(keys, call.page_size - key % call.page_size)
+
+
+@loop
+def distance_ahead(call: Call, view: View, b: int, key: int) -> int:
+    """In a paged cache: from this key to the one a tile later, which is worth prefetching."""
+    here, row = divmod(key, call.page_size)
+    there, later = divmod(min(key + TILE, view.sizes[2] - 1), call.page_size)
+    pages = _page_at(call, b, there) - _page_at(call, b, here)
+    return pages * view.strides[0] + (later - row) * view.strides[2]
+
+
+@loop
+def rows_at(
+    call: Call, view: View, b: int, head: int, key: int, keys: int, room: Pointer
+) -> Matrix:
+    """In place, unless they span pages. Those are put together in `room`, which holds a tile."""
+    if is_null(call.pages.data):
+        return matrix_at(view, b, head, key, 0)
+    i, row = divmod(key, call.page_size)
+    if row + keys <= call.page_size:
+        return matrix_at(view, _page_at(call, b, i), head, row, 0)
+    size, done, lead = view.sizes[3], 0, max(TILE // call.page_size, 1)
+    stride = padded(size, room)
+    while done < keys:
+        count = min(keys - done, call.page_size - row)
+        later = _page_at(call, b, min(i + lead, call.pages.sizes[1] - 1))
+        prefetch(matrix_at(view, later, head, row, 0), count, size, 0, 1)
+        source = matrix_at(view, _page_at(call, b, i), head, row, 0)
+        pack_rows(room + done * stride, stride, source, count, size)
+        i, row, done = i + 1, 0, done + count
+    return Matrix(room, stride, 1)

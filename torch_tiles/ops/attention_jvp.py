@@ -1,0 +1,118 @@
+"""Attention's forward-mode derivative, which one kernel computes together with the output."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiles.ops import higher_derivatives as higher
+from torch_tiles.ops.attention_backward import gradients_of
+from torch_tiles.ops.attention_layouts import allocate_results, work_of
+from torch_tiles.ops.library import Gradient, Implementation, define
+from torch_tiles.portable import attention as portable
+from torch_tiles.portable.chunks import Chunked
+from torch_tiles.portable.pages import gathered
+from torch_tiles.portable.softmax import weigh
+from torch_tiles.score import expr as E
+from torch_tiles.score.program import parse
+
+
+def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`scored_attention`'s results, and their tangents. Paged keys are gathered."""
+    *operands, text, captures, sizes, states, sinks, token_major, _, pages = args
+    steps = [torch.zeros_like(x) if d is None else d.to(x) for x, d in zip(operands, tangents)]
+    operands[1:], steps[1:] = ([gathered(x, pages) for x in xs[1:]] for xs in (operands, steps))
+    captures, slots = list(captures), []
+    for slot, step in enumerate(tangents[4]):
+        slots.append(-1 if step is None else len(captures))
+        captures += [] if step is None else [step.to(captures[slot])]
+    program = _with_tables(text, tuple(slots))
+    out, m, l, d_out, d_lse = scored_attention_jvp(
+        *operands, program, captures, sizes, states if program == text else None, sinks,
+        token_major, *steps, slots,
+    )  # fmt: skip
+    if tangents[7] is not None:
+        share = weigh(sinks, m) / l.masked_fill(l == 0, 1.0) * tangents[7]
+        d_out, d_lse = (d_out - out * share[..., None]).to(out), (d_lse + share).to(l)
+    return (out, m, l), (d_out, None, d_lse * l)
+
+
+@functools.lru_cache(1024)
+def _with_tables(text: str, tangent_slots: tuple[int, ...]) -> str:
+    """What has a tangent is no mask: it counts even where its value changes no score."""
+    program, moving = parse(text), {i for i, slot in enumerate(tangent_slots) if slot >= 0}
+    if program.weight and moving & E.slots_of(program.weight):
+        raise NotImplementedError(
+            "attention has no derivative by what multiplies its probabilities"
+        )
+
+    def mark(e: E.Expr) -> E.Expr:
+        moves = e.op == "load" and e.value in moving
+        return E.load(e.value, e.args, e.dtype, "table") if moves else e
+
+    return program._replace(score=E.transform(program.score, mark)).text if moving else text
+
+
+def _allocate(*args: Any) -> tuple[Tensor, ...]:
+    captures, slots = args[4], args[12]
+    if len(slots) > len(captures) or any(slot >= len(captures) for slot in slots):
+        raise ValueError(f"tangent_slots {slots} don't suit {len(captures)} captures")
+    moving = [(x, captures[slot]) for x, slot in zip(captures, slots) if slot >= 0]
+    for x, step in (*zip(args[:3], args[9:12]), *moving):
+        if (x.shape, x.dtype, x.device) != (step.shape, step.dtype, step.device):
+            raise ValueError(
+                f"a tangent is {step.dtype} {list(step.shape)} on {step.device}, "
+                f"but its tensor is {x.dtype} {list(x.shape)} on {x.device}"
+            )
+    out, m, l = allocate_results(*args[:9])
+    return out, m, l, torch.empty_like(out), torch.empty_like(l)
+
+
+def _portable(query: Tensor, key: Tensor, *_: Any) -> Chunked:
+    whole = portable.attention(query, key)
+    return whole._replace(
+        function=lambda rows, *args: whole.function(rows, *args[:6], args[7], args[9:12], args[12])
+    )
+
+
+def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> list[Tensor]:
+    ctx.mark_non_differentiable(results[1])
+    return [*results[:3], *higher.save_arguments(ctx, args)]
+
+
+def _backward(ctx: Any, *upstream: Tensor | None) -> list[Any]:
+    saved = ctx.saved_tensors
+    args, needs = higher.saved_arguments(ctx, saved[3:]), list(ctx.needs)
+    if any(g is not None for g in upstream[3:]):
+        return higher.pull_back(_portable, args, needs, upstream)
+    # The tangents were detached, as consistency models do, and the ordinary backward serves.
+    needs[4] = [need and slot < len(args[12]) for slot, need in enumerate(needs[4])]
+    return [*gradients_of(args, needs, saved[:3], upstream[0], upstream[2]), *[None] * 5]
+
+
+def _tangent(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    outputs = scored_attention_jvp(*args)
+    found = higher.push_forward(_portable, args, tangents, outputs)
+    return outputs, [found[0], None, *found[2:]]
+
+
+# Returns what `scored_attention` does, then the tangents of the output and of the lse. The tangent
+# of capture i is capture `tangent_slots[i]`, unless that is negative. Sinks count as constant.
+scored_attention_jvp = define(
+    "scored_attention_jvp(Tensor query, Tensor key, Tensor value, str program, Tensor[] captures,"
+    " SymInt[] sizes, Tensor? states, Tensor? sinks, bool token_major, Tensor d_query,"
+    " Tensor d_key, Tensor d_value, int[] tangent_slots)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    Implementation(
+        _allocate,
+        work_of,
+        lambda *args: _portable(*args)(*args),
+        "attention:plan_attention_jvp",
+        "attention:attention_jvp",
+    ),
+    Gradient(_save, _backward, _tangent),
+)

@@ -1,0 +1,130 @@
+"""Attention's operands, and products along their head.
+
+A head that shared memory can hold is read as a tile. A larger one is *sliced*: it stays in memory
+as `views.Rows`, inner products go through it chunk by chunk, and each of several programs computes
+one slice of the result's columns.
+"""
+
+import triton
+import triton.language as tl
+
+from torch_tiles.tile import views
+from torch_tiles.tile.views import View
+
+_CHUNK = tl.constexpr(64)
+
+
+@triton.jit
+def program_id(S: tl.constexpr) -> tl.tensor:
+    """The same for all slices. They are neighbours in the grid, so L2 serves their common reads."""
+    return tl.program_id(0) // S.slices
+
+
+@triton.jit
+def slice_id(S: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % S.slices
+
+
+@triton.jit
+def own_columns(WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, WIDTH)[None, :]
+    if S.sliced:
+        columns += slice_id(S) * WIDTH
+    return columns
+
+
+@triton.jit
+def own_slice(x: tl.tensor, WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The tile of an operand that this program multiplies weights by."""
+    return views.read_columns(x, slice_id(S) * WIDTH, WIDTH) if S.sliced else x
+
+
+@triton.jit
+def hold(view: View, index: tl.tuple, WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The rows at (b, h, row), as an operand that stays for a whole walk."""
+    if S.sliced:
+        held = views.rows_at(view, index, True)
+    else:
+        held = views.read(view, (index[0], index[1], index[2], tl.arange(0, WIDTH)[None, :]))
+    return held
+
+
+@triton.jit
+def open_pair(
+    first: View,
+    second: View,
+    b: tl.tensor,
+    h: tl.tensor,
+    pages: tl.tuple,
+    ROWS: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Open two matrices: one as wide as the keys, and one as wide as the values."""
+    if S.paged or S.sliced:
+        pair = (first, second, b, h, pages)
+    else:
+        pair = (
+            views.open_matrix(first, b, h, ROWS, S.key_width, S.tma),
+            views.open_matrix(second, b, h, ROWS, S.value_width, S.tma),
+        )
+    return pair
+
+
+@triton.jit
+def read_pair(
+    pair: tl.tuple, start: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tuple:
+    if S.paged or S.sliced:
+        b, row = pair[2], start + tl.arange(0, ROWS)[:, None]
+        exists = row >= 0
+        if S.paged:  # a page out of range is outside the view, and so is not read
+            place, exists = views.locate(pair[4][0], (b, row // pair[0].sizes[2]))
+            b, row = tl.load(place, exists, 0), row % pair[0].sizes[2]
+        first = views.rows_at(pair[0], (b, pair[3], row), exists)
+        second = views.rows_at(pair[1], (b, pair[3], row), exists)
+        if not S.sliced:
+            first = views.read_columns(first, 0, S.key_width)
+            second = views.read_columns(second, 0, S.value_width)
+    else:
+        first = views.read_rows(pair[0], start, ROWS, S.key_width, S.key_size, S.tma, RAGGED)
+        second = views.read_rows(pair[1], start, ROWS, S.value_width, S.value_size, S.tma, RAGGED)
+    return first, second
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    return tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
+
+
+@triton.jit
+def inner_products(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Of each row of `a` with each of `b`.
+
+    Tensor cores truncate as they sum. Over 256 terms, float32 would lose its promised accuracy.
+    """
+    if S.sliced:
+        products = tl.zeros([a.pointers.shape[0], b.pointers.shape[0]], tl.float32)
+        for first in range(0, a.size, _CHUNK):
+            left, right = views.read_columns(a, first, _CHUNK), views.read_columns(b, first, _CHUNK)
+            products = tl.dot(left, tl.trans(right), products, input_precision=S.precision)
+    elif S.precision == "bf16x6" and a.shape[1] > 128:
+        a_left, a_right = _halves(a)
+        b_left, b_right = _halves(b)
+        products = tl.dot(a_left, tl.trans(b_left), input_precision=S.precision)
+        products = tl.dot(a_right, tl.trans(b_right), products, input_precision=S.precision)
+    else:
+        products = tl.dot(a, tl.trans(b), input_precision=S.precision)
+    return products
+
+
+@triton.jit
+def row_products(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Of each row of `a` with the same row of `b`, as a column."""
+    if S.sliced:
+        terms = tl.zeros([a.pointers.shape[0], _CHUNK], tl.float32)
+        for first in range(0, a.size, _CHUNK):
+            left, right = views.read_columns(a, first, _CHUNK), views.read_columns(b, first, _CHUNK)
+            terms += left.to(tl.float32) * right.to(tl.float32)
+    else:
+        terms = a.to(tl.float32) * b.to(tl.float32)
+    return tl.sum(terms, 1, keep_dims=True)
