@@ -24,6 +24,7 @@ from benchmarks import (
     op_cases,
     padding_cases,
     tables,
+    variant_cases,
     workflow_cases,
 )
 from benchmarks.case import DTYPE, GPU, Case
@@ -86,6 +87,7 @@ def main() -> int:
         for module in (
             op_cases,
             attention_cases,
+            variant_cases,
             model_cases,
             padding_cases,
             workflow_cases,

@@ -56,6 +56,30 @@ def test_training_is_three_launches_in_linear_memory():
     assert peak_bytes(step) < 5 * args[0].nbytes
 
 
+@torch.enable_grad()
+def test_a_large_head_trains_in_three_launches():
+    args = [empty(1, 8, 4096, size, grad=True) for size in (576, 576, 512)]
+    assert kinds(observe, tiles.attention, args).count("ours") == 3
+
+
+def test_paged_decoding_copies_nothing_and_does_not_wait():
+    query, cache = empty(4, 32, 1, 128), empty(1024, 8, 16, 128)
+    table, used = empty(4, 256, dtype=torch.int32), empty(4, dtype=torch.int32)
+    options = dict(block_table=table, seqused_k=used, enable_gqa=True)
+    call = partial(tiles.attention, query, cache, cache, **options)
+    call()
+    found = kinds(call)
+    assert found.count("ours") == 1 and set(found) == {"ours", "kernel"}
+    assert peak_bytes(call) < cache.nbytes / 8
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        call()
+
+
+def test_forward_mode_is_one_launch_of_ours():
+    args = tuple(empty(1, 8, 4096, 64) for _ in range(3))
+    assert kinds(torch.func.jvp, tiles.attention, args, args).count("ours") == 1
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_growing_cache_compiles_two_kernels(causal, new_kernels):
     query, memory = empty(1, 32, 1, 128), empty(8 * 2200 * 128)

@@ -36,6 +36,7 @@ MASKS = {
     "blocks": keep(Q // 50, K // 50),
     "looked up": keep(number(Q), number(K)) | (K <= Q - 100),
     "diagonals": keep(B, (Q + K) % 11),
+    "blocks for each query": keep(Q, K // 64) & keep(Q // 128, K // (E.size(0) * 9)),
     "documents": E.apply("eq", number(Q), number(K)),
 }
 BIASES = [bias(H, E.lag(E.const(LENGTH))), bias(K, Q), bias(number(K), Q * 2), bias(Q, Q)]

@@ -148,6 +148,30 @@ def test_integers_wrap_in_spans_and_tile_states(predicate):
             assert not torch.max_pool2d(absent.float(), TILE, ceil_mode=True)[states == state].any()
 
 
+@pytest.mark.parametrize(
+    "row, column, exact",
+    [
+        (Q // 64, K // 64, True),
+        (Q // 8 // 16, K // 16, True),
+        ((Q + E.size(0)) // 32, K // 50, True),
+        (Q, K // 64, True),
+        (Q // E.size(0), K // E.size(0), True),
+        (Q // (E.size(0) - 30), K // 64, False),
+    ],
+    ids=range(6),
+)
+def test_a_table_of_blocks_is_not_read_for_each_pair(row, column, exact):
+    table = torch.zeros(ROWS, KEYS, dtype=torch.bool)
+    table[:, 2:], table[1:3, 3] = True, False
+    chosen, box = E.load(0, [row, column], torch.bool), BOX._replace(captures=[table])
+    score = hide(E.score(), chosen)
+    assert not any(e.is_square for e in E.walk(state_of(score)))
+    states, visible = tile_states(score, box)[0], evaluate(chosen, box)[0]
+    for state, absent in ((SKIPPED, visible), (FULL, ~visible)):
+        wanted = torch.max_pool2d(absent.float(), TILE, ceil_mode=True) == 0
+        assert torch.equal(states == state, wanted) if exact else wanted[states == state].all()
+
+
 def _choices(pair, i):
     a, b = pair
     return E.where(K < Q + i, a, b), E.where(K < Q - i, b, a)

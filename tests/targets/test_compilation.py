@@ -9,6 +9,9 @@ import torch
 import torch_tiles as tiles
 from tests.helpers import DEVICE, observe
 from torch_tiles import plans
+from torch_tiles.ops.scored_attention import attend
+from torch_tiles.score import expr as E
+from torch_tiles.score.program import Program
 
 targets = pytest.importorskip("inductor_ext.testing.targets")
 pytestmark = [
@@ -65,6 +68,43 @@ def test_attention_within_one_tile(arch, dtype):
         torch.autograd.grad(out, x, out)
 
     assert_fit(arch, targets.compile_kernels(arch, step), 3)
+
+
+@pytest.mark.parametrize(
+    "arch, dtype, key_size, value_size",
+    [
+        ("sm86", torch.bfloat16, 576, 512),
+        ("sm86", torch.float32, 1024, 1024),
+        ("sm90", torch.bfloat16, 1024, 1024),
+        ("sm100", torch.bfloat16, 512, 512),
+        ("gfx942", torch.float16, 512, 64),
+    ],
+    ids=str,
+)
+def test_large_heads_forward_and_backward(arch, dtype, key_size, value_size):
+    args = [empty(2, 8, 2048, n, dtype=dtype, grad=True) for n in (key_size, key_size, value_size)]
+
+    def step():
+        out = tiles.attention(*args, is_causal=True)
+        torch.autograd.grad(out, args, out)
+
+    assert_fit(arch, targets.compile_kernels(arch, step), 3)
+
+
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm86"])
+def test_pages_tangents_blocks_and_no_softmax(arch):
+    x, pages = empty(1, 8, 2048, 128), torch.zeros(1, 128, dtype=torch.int32)
+    chosen = E.load(0, [E.Q // 64, E.K // 32], torch.bool)
+    program = Program(E.where(chosen, E.apply("sigmoid", E.score()), 0.0), normalises=False)
+
+    def calls():
+        latent = empty(128, 1, 16, 576)
+        tiles.attention(empty(1, 64, 1, 576), latent, latent[..., :512], block_table=pages)
+        torch.func.jvp(lambda x: tiles.attention(x, x, x, is_causal=True), (x,), (x,))
+        cache, table = empty(128, 8, 16, 128), empty(32, 64, dtype=torch.bool)
+        attend(x, cache, cache, program, [table], [], None, False, pages=pages)
+
+    assert_fit(arch, targets.compile_kernels(arch, calls), 5)
 
 
 @pytest.mark.parametrize("arch", ["sm90", pytest.param("sm100", marks=pytest.mark.smoke), "sm120"])

@@ -75,7 +75,7 @@ def attention(
     """`tangents` are those of query, key and value, then room for the output's and the lse's."""
     out, m, l = results
     batch, heads, height, length = shape = shape_of_scores(query, key, value, pages)
-    key_heads, features = key.shape[1], (query.shape[3] + out.shape[3]) * (2 if tangents else 1)
+    key_heads, features = key.shape[1], query.shape[3] + out.shape[3]
     # The backward must find the very scores that m is the maximum of, so it and a forward that
     # it follows sum them in one order.
     decodes = height <= FEW_ROWS and not for_backward
@@ -98,7 +98,7 @@ def attention(
         size = heads // key_heads * height * (stride + 2) + TILE
         parts = relay(batch * key_heads, runs, size, m.dtype)
     caches = [(x, batch, key_heads, length, x.shape[3], *x.stride()) for x in (key, value)]
-    *moving, d_lse = tangents or [None] * 5
+    *moving, d_lse = (*tangents,) or (None,) * 5
     call = [
         *view(query), *caches[0], *caches[1], *view(out), m, l,
         *view(sinks, None if sinks is None else sinks.expand(m.shape)[..., None]),
@@ -110,8 +110,8 @@ def attention(
 
 
 def attention_jvp(results: Any, *args: Any) -> Launch:
-    tangents = (*args[9:12], *results[3:])
-    return attention(results[:3], *(*args[:9], True, None, tangents, args[12]))
+    rest: Any = (*args[:9], True, None, (*args[9:12], *results[3:]), args[12])
+    return attention(results[:3], *rest)
 
 
 def tile_states(

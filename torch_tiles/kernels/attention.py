@@ -74,8 +74,8 @@ def plan_attention(
 
 
 def plan_attention_jvp(plan: Plan, outputs: Any, *args: Any) -> None:
-    tangents = (*args[9:12], *outputs[3:])
-    plan_attention(plan, outputs[:3], *args[:9], tangents=tangents, tangent_slots=args[12])  # type: ignore[misc]
+    rest: Any = (*args[:9], True, None, (*args[9:12], *outputs[3:]), args[12])
+    plan_attention(plan, outputs[:3], *rest)
 
 
 def _heads_per_tile(site: Site) -> int:

@@ -209,7 +209,7 @@ def attention(
             open_pair(tangents[1], tangents[2], b, key_head, pages, S.keys, S),
         )
     else:
-        moving = ()
+        moving = (queries, matrices)  # unused
     full, partial, entries = mask.plan_walks(
         At(b, h, q, 0), real, band, length, lists, given, program, S.keys, S.walk
     )

@@ -61,13 +61,13 @@ def open_pair(
 ) -> tl.tuple:
     """Open two matrices: one as wide as the keys, and one as wide as the values."""
     if S.paged or S.sliced:
-        pair = (first, second, b, h, pages)
+        matrices = (first, second)
     else:
-        pair = (
+        matrices = (
             views.open_matrix(first, b, h, ROWS, S.key_width, S.tma),
             views.open_matrix(second, b, h, ROWS, S.value_width, S.tma),
         )
-    return pair
+    return matrices[0], matrices[1], b, h, pages
 
 
 @triton.jit

@@ -39,7 +39,7 @@ from torch_tiles.cpu.loops.matrices import (
     store_rows,
     words,
 )
-from torch_tiles.cpu.loops.pages import check_pages, distance_ahead, rows_at, rows_in_page
+from torch_tiles.cpu.loops.pages import PIECE_WORDS, check_pages, list_pieces, rows_at
 from torch_tiles.cpu.loops.program import (
     INNER,
     MASK_READS_HEAD,
@@ -71,6 +71,7 @@ class Scratch(NamedTuple):
     copy: Pointer  # for keys or values that can't be read in place
     maxima: Pointer
     reach: Pointer
+    pieces: Pointer
 
 
 class State(NamedTuple):
@@ -108,21 +109,28 @@ def _ahead(view: View) -> int:
 
 
 @loop
-def _next_rows(
-    call: Call, view: View, box: Box, done: int, room: Pointer, whole_vectors: bool
-) -> tuple[Matrix, int, int]:
-    """The box's rows from `done` to the end of their page, how many, and how far to prefetch.
+def _open(call: Call, view: View, box: Box, scratch: Scratch) -> tuple[Matrix, int]:
+    """The matrix that the box's rows are pieces of, and how many it has listed.
 
-    Pages too short for a product of their own are taken all together.
+    Pages too short for a product of their own are put together.
     """
-    head, key = box.h * call.key.sizes[1] // call.query.sizes[1], box.key + done
-    count, ahead = box.keys - done, _ahead(view)
-    if not is_null(call.pages.data):
-        ahead = 0
-        if call.page_size >= STRIP:
-            count, ahead = rows_in_page(call, key, count), distance_ahead(call, view, box.b, key)
-    rows = rows_at(call, view, box.b, head, key, count, room)
-    return in_place_or_packed(rows, count, view.sizes[3], room, whole_vectors), count, ahead
+    head, pieces = box.h * call.key.sizes[1] // call.query.sizes[1], scratch.pieces
+    paged = not is_null(call.pages.data)
+    if paged and call.page_size >= STRIP:
+        count = list_pieces(call, view, box.b, box.key, box.keys, pieces)
+        return matrix_at(view, 0, head, 0, 0), count
+    pieces[0], pieces[1], pieces[2] = 0, box.keys, 0 if paged else _ahead(view)
+    return rows_at(call, view, box.b, head, box.key, box.keys, scratch.copy), 1
+
+
+@loop
+def _piece(
+    whole: Matrix, size: int, scratch: Scratch, i: int, whole_vectors: bool
+) -> tuple[Matrix, int, int]:
+    """Its rows, how many, and how far to prefetch."""
+    piece = scratch.pieces + i * PIECE_WORDS
+    rows = Matrix(whole.data + piece[0], whole.row_stride, whole.column_stride)
+    return in_place_or_packed(rows, piece[1], size, scratch.copy, whole_vectors), piece[1], piece[2]
 
 
 @loop
@@ -131,8 +139,9 @@ def _attend_tile(
 ) -> None:
     """`box.h` is the group's first head."""
     queries, done = scratch.queries, 0
-    while done < box.keys:
-        keys, count, ahead = _next_rows(call, call.key, box, done, scratch.copy, False)
+    whole, pieces = _open(call, call.key, box, scratch)
+    for i in range(pieces):
+        keys, count, ahead = _piece(whole, call.key.sizes[3], scratch, i, False)
         plane_vec_product(
             scratch.scores + done, _APART, queries.data, queries.row_stride, keys.data,
             keys.row_stride, state.rows, count, call.key.sizes[3], False, ahead,
@@ -154,8 +163,9 @@ def _attend_tile(
         if program[WEIGHT]:
             run(program, WEIGHT, one, scores, scores, scores)
     done = 0
-    while done < box.keys:
-        values, count, ahead = _next_rows(call, call.value, box, done, scratch.copy, True)
+    whole, pieces = _open(call, call.value, box, scratch)
+    for i in range(pieces):
+        values, count, ahead = _piece(whole, call.value.sizes[3], scratch, i, True)
         product_streaming_b(
             state.acc, state.stride, scratch.scores + done, _APART, 1, values.data,
             values.row_stride, state.rows, call.value.sizes[3], count, True, null(state.acc), ahead,
@@ -229,6 +239,7 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
         allocate(team, call.key.data, TILE * max(padded(key_size, wide), stride)),
         allocate(team, wide, TILE),
         allocate(team, program, group * REACH_WORDS),
+        allocate(team, program, (TILE // STRIP + 1) * PIECE_WORDS),
     )
     own = allocate(team, wide, size)
     check_pages(call, team)

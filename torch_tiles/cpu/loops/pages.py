@@ -11,6 +11,7 @@ from torch_tiles.cpu.programs.layout import Fault
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.tile_states import TILE
 
+PIECE_WORDS = 3
 _PAGE_FAULT = int(Fault.PAGE)
 
 
@@ -31,18 +32,22 @@ def _page_at(call: Call, b: int, i: int) -> int:
 
 
 @loop
-def rows_in_page(call: Call, key: int, keys: int) -> int:
-    """How many of so many keys from `key` on lie evenly apart."""
-    return keys if is_null(call.pages.data) else min(keys, call.page_size - key % call.page_size)
+def list_pieces(call: Call, view: View, b: int, key: int, keys: int, pieces: Pointer) -> int:
+    """Cut so many keys at the ends of their pages, and return how many pieces there are.
 
-
-@loop
-def distance_ahead(call: Call, view: View, b: int, key: int) -> int:
-    """In a paged cache: from this key to the one a tile later, which is worth prefetching."""
-    here, row = divmod(key, call.page_size)
-    there, later = divmod(min(key + TILE, view.sizes[2] - 1), call.page_size)
-    pages = _page_at(call, b, there) - _page_at(call, b, here)
-    return pages * view.strides[0] + (later - row) * view.strides[2]
+    A piece is (its offset in the view, its keys, the offset from there to the keys a tile later).
+    """
+    size, last, count = call.page_size, call.pages.sizes[1] - 1, 0
+    (i, row), (lead, rest) = divmod(key, size), divmod(TILE, size)
+    while keys:
+        carry = row + rest >= size
+        start = _page_at(call, b, i) * view.strides[0] + row * view.strides[2]
+        later = _page_at(call, b, min(i + lead + carry, last)) * view.strides[0]
+        later += (row + rest - carry * size) * view.strides[2]
+        piece = pieces + count * PIECE_WORDS
+        piece[0], piece[1], piece[2] = start, min(keys, size - row), later - start
+        i, row, keys, count = i + 1, 0, keys - piece[1], count + 1
+    return count
 
 
 @loop

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torch_tiles.cpu.loader import vector_function
-from torch_tiles.cpu.vector.control import Variable, steps
+from torch_tiles.cpu.vector.control import Variable, either, steps
 from torch_tiles.cpu.vector.values import (
     Value,
     alike,
@@ -69,6 +69,22 @@ def _tanh(x: Value) -> Value:
     power, rest, curve = _exp_parts(smaller(20.0, _absolute(x + x)), x.dtype)
     less_one = fma(fma(rest * rest, curve, rest), power, power - 1.0)
     return intrinsic("copysign", less_one / (less_one + 2.0), x)
+
+
+def _power(base: Value, x: Value) -> Value:
+    """A decay has one base for all lanes. Its logarithm in two parts then keeps `exp` accurate."""
+    if base.lanes or not x.lanes or x.dtype == torch.float64:
+        return _library("pow", base, x)
+
+    def by_logarithm() -> Value:
+        logarithm = intrinsic("log", base.to(torch.float64))
+        high = logarithm.to(x.dtype)
+        low, product = (logarithm - high.to(torch.float64)).to(x.dtype), x * high
+        rest, power = fma(x, low, fma(x, high, -product)), _library("exp", product)
+        return where((power > 0) & (power < math.inf), fma(power, rest, power), power)
+
+    ordinary = (base > 0) & (base < math.inf) & (base != 1)
+    return either(ordinary, by_logarithm, lambda: _library("pow", base, x))
 
 
 def _library(name: str, *operands: Value) -> Value:
@@ -149,6 +165,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1.0 / intrinsic("sqrt", x),
     "sigmoid": lambda x: 1.0 / (1.0 + _library("exp", -x)),
     "tanh": _tanh,
+    "pow": _power,
 }
 
 
