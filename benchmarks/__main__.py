@@ -23,6 +23,7 @@ from benchmarks import (
     model_cases,
     op_cases,
     padding_cases,
+    quantized_cases,
     tables,
     variant_cases,
     workflow_cases,
@@ -90,6 +91,7 @@ def main() -> int:
             variant_cases,
             model_cases,
             padding_cases,
+            quantized_cases,
             workflow_cases,
             compile_cases,
         )

@@ -13,6 +13,7 @@ from inductor_ext import compat
 from inductor_ext.match import calls, modes
 from inductor_ext.match.find import reason_for
 from inductor_ext.match.reader import Declined, Step
+from inductor_ext.match.state import example
 from inductor_ext.options import Options
 from inductor_ext.padding import masks
 from inductor_ext.padding.dataflow import Dataflow
@@ -26,6 +27,7 @@ from inductor_ext.rewrite.draft import draft_of
 # Counting the rows makes the host wait for the GPU, which then idles for some tens of microseconds.
 # This much takes a fast card over a millisecond.
 _FEWEST_OPERATIONS = 10**12
+_LAYERS = calls.Functions(*calls.spellings("linear", "addmm"), torch.ops.tiles.matmul)
 _SKIP = 'options={"tiles.padding": "skip"}'
 
 
@@ -67,7 +69,10 @@ def _rewrite(
     places = Places(flow)
     padded = [step for step in places.attentions if masks.padding_of(step.args["program"])]
     if not padded:
-        hidden = any(calls.subgraph_of(n) and _may_hold_padding(n) for n in draft.nodes)
+        has_layers = any(node in _LAYERS for node in calls.nodes_within(module))
+        hidden = has_layers and any(
+            calls.subgraph_of(n) and _may_hold_padding(n) for n in draft.nodes
+        )
         return "rows are not followed into a checkpointed region or a branch" if hidden else None
     # What a graph returns at a break is not yet a result.
     may_skip = not compat.ends_in_graph_break(module)
@@ -95,7 +100,7 @@ def _obstacle(attention: Step, plan: Plan, cuda_graphs: bool) -> str | None:
         return None
     if cuda_graphs:
         return "a CUDA graph can't hold a number of rows that depends on the data"
-    passes = 3 if torch.is_grad_enabled() else 1
+    passes = 3 if example(attention.node)[0].requires_grad else 1
     if passes * plan.operations() < _FEWEST_OPERATIONS:
         return "the work is too small to repay waiting for the GPU to count the rows"
     return None

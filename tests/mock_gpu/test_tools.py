@@ -44,9 +44,10 @@ def bare_python(folder):
 
 def test_gpu_sh_needs_only_the_tracked_files(tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
-    for name in ("benchmarks", "inductor_ext", "tests", "torch_tiles"):
+    for name in ("benchmarks", "docs", "inductor_ext", "tests", "torch_tiles"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "pyproject.toml", source)
+    for name in ("README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, source)
     script(tmp_path / "compute-sanitizer", FAKE_SANITIZER)
     environment = {
         k: x for k, x in os.environ.items() if not k.startswith(("PYTHONPATH", "PYTEST"))
@@ -60,7 +61,7 @@ def test_gpu_sh_needs_only_the_tracked_files(tmp_path):
     done = subprocess.run([source / "benchmarks" / "gpu.sh", out, *steps], env=environment)
     logs = {step: (out / f"{step}.log").read_text() for step in steps}
     assert done.returncode == 0, "\n".join(log[-3000:] for log in logs.values())
-    assert "1 passed" in logs["values"] and "1 passed" in logs["tests"]
+    assert "1 passed" in logs["values"] and "2 passed" in logs["tests"]
     assert logs["sanitizer"].count("launched the templates") == 2
     (case,) = json.loads((out / "headline.json").read_text())["cases"]
     assert {"tiles", "stock"} <= set(case["device"])

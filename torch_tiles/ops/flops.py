@@ -23,6 +23,11 @@ def _matmul(x: Any, w: Any, *_: Any, **__: Any) -> int:
     return _product(x, w)
 
 
+@register_flop_formula(_ops.quantized_matmul)
+def _quantized_matmul(x: Any, w: Any, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * w[3]
+
+
 @register_flop_formula(_ops.scored_attention)
 def _attention(query: Any, key: Any, value: Any, *rest: Any, **_: Any) -> int:
     pages = rest[7][1] if len(rest) > 7 and rest[7] is not None else 1
