@@ -25,6 +25,7 @@ from benchmarks import (
     padding_cases,
     quantized_cases,
     tables,
+    variant_cases,
     workflow_cases,
 )
 from benchmarks.case import DTYPE, GPU, Case
@@ -87,6 +88,7 @@ def main() -> int:
         for module in (
             op_cases,
             attention_cases,
+            variant_cases,
             model_cases,
             padding_cases,
             quantized_cases,
