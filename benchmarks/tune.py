@@ -21,6 +21,7 @@ from unittest import mock
 import torch
 
 import torch_tiles
+from benchmarks.quantized_cases import FORMATS
 from inductor_ext.timing import copies_past_cache, device_microseconds
 from torch_tiles import plans
 from torch_tiles.kernels import attention_tiles, eager, matmul_tiles
@@ -79,6 +80,20 @@ def rotating(call: Callable[..., Any], *shapes: tuple[int, ...]) -> list[Callabl
 
 def linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return torch_tiles.plane_vec_matmul(x, w.T)
+
+
+def quantized(name: str, rows: int, outputs: int, inputs: int) -> list[Callable[[], Any]]:
+    dtype, bits, group = FORMATS[name]
+    shape, x = (outputs, inputs * bits // 8), randn(rows, inputs)
+    scales = randn(outputs, inputs // (group or inputs)).T
+    zero_points = torch.full_like(scales, 8, dtype=torch.int8) if group else None
+    call = partial(
+        torch_tiles.plane_vec_matmul, x, scales=scales, zero_points=zero_points, bits=bits
+    )
+    return [
+        partial(call, torch.randint(120, shape, dtype=torch.uint8, device="cuda").view(dtype).T)
+        for _ in range(copies_past_cache(shape[0] * shape[1]))
+    ]
 
 
 def workloads() -> Iterator[Workload]:
@@ -179,6 +194,23 @@ def workloads() -> Iterator[Workload]:
         build = partial(rotating, torch_tiles.plane_vec_matmul, (rows, k), (k, n))
         if n in (4096, 14336):
             yield Workload(f"matmul {rows} {n} {k}", build, units[8:] + across * (rows == 1))
+    for name, rows, (n, k) in product(
+        FORMATS, (1, 8), [(14336, 4096), (4096, 14336), (1536, 1536)]
+    ):
+        found = [
+            Tiles(16, columns, depth, runs, warps, 3)
+            for columns, depth, warps in [(16, 256, 1), (32, 128, 2), (32, 256, 4), (64, 128, 4)]
+            for runs in ((1, 2) if n > k else (1, 4))
+        ]
+        if rows == 1:
+            per_lane = 128 // FORMATS[name][1]
+            found = [
+                Tiles(1, columns, per_lane * 32 * warps, 1, warps, 1)
+                for columns, warps in product((2, 4, 8), (1, 2, 4))
+            ]
+        yield Workload(
+            f"quantised {name} {rows} {n} {k}", partial(quantized, name, rows, n, k), found
+        )
     for m, n, k in [
         (16, 256, 32768),
         (64, 64, 16384),

@@ -8,13 +8,21 @@ import math
 import torch
 
 from torch_tiles.kernels import matmul_tiles
+from torch_tiles.kernels.alignment import VECTOR_BYTES
 from torch_tiles.kernels.plan import Given, Operand, Plan, ceil_div, hint, known, optional
 from torch_tiles.score import dequantization
+from torch_tiles.score.expr import Expr
 from torch_tiles.score.triton_source import generate
 from torch_tiles.tile.matmul import MatmulSettings, matmul, quantized_matmul
 
 # Folding is faster, but keeps every run's part. Past this many elements, runs take turns instead.
 MOST_FOLDED = 1 << 22
+
+
+def _scaled(value: Expr) -> tuple[Expr, ...]:
+    """A product as its part that reads the stored weight and its part that doesn't, or ()."""
+    parts = tuple(sorted(value.args, key=lambda part: "score" not in part.reads))
+    return parts if value.op == "mul" and "score" not in parts[1].reads else ()
 
 
 def plan_matmul(
@@ -63,9 +71,17 @@ def plan_matmul(
         value, factor = dequantization.factored(root)
         if tiles.rows > 1 and x.dtype == torch.float16:  # unscaled, a weight may not fit in it
             value, factor = dequantization.Factored(root)
-        generated = generate((("value", (value,)), ("factor", (factor,))))
         group = math.gcd(dequantization.group_size(root), tiles.depth)
-        settings = dataclasses.replace(settings, nibbles=nibbles, group=group)
+        per_byte, lane = 2 if nibbles else 1, 1
+        if tiles.rows == 1 and problem.along_k:
+            lane = min(VECTOR_BYTES // w.dtype.itemsize, tiles.depth // per_byte)
+        parts = {"value": (value,), "factor": (factor,)}
+        if lane > 1 and group % (lane * per_byte) == 0 and (split := _scaled(value)):
+            parts["value"], parts["group scale"] = split[:1], split[1:]
+        generated = generate(tuple(parts.items()))
+        settings = dataclasses.replace(
+            settings, nibbles=nibbles, group=group, lane=lane, late_scales="group scale" in parts
+        )
         body = quantized_matmul
         args += (Given(captures, (), generated.numbers, (width, length)),)
     plan.launch(

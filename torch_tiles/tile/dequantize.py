@@ -12,10 +12,15 @@ def as_float(stored: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> tl.t
     if stored.dtype.is_floating():
         value = stored.to(tl.float32)
     else:
-        # Placed in a float's mantissa: the conversion instruction is slower than memory.
+        # The conversion instruction is slower than memory. The bits stay where they are, in the
+        # mantissa of a float whose exponent makes the lowest of them count one.
+        BASE: tl.constexpr = 1 << (23 - SHIFT)
         SIGN: tl.constexpr = 1 << (BITS - 1) if stored.dtype.is_int_signed() else 0
-        bits = ((stored.to(tl.int32) >> SHIFT) & ((1 << BITS) - 1)) ^ (0x4B000000 | SIGN)
-        value = bits.to(tl.float32, bitcast=True) - (8388608.0 + SIGN)
+        # The id is zero, but puts the mask in a register: an instruction takes only one constant.
+        mask = (((1 << BITS) - 1) << SHIFT) + tl.program_id(1)
+        field = stored.to(tl.int8, bitcast=True).to(tl.int32) & mask
+        bits = field ^ ((150 - SHIFT) << 23 | SIGN << SHIFT)
+        value = bits.to(tl.float32, bitcast=True) - (BASE + SIGN)
     return value
 
 

@@ -23,6 +23,8 @@ class MatmulSettings:
     eviction: str  # of the weights
     nibbles: int = 0  # a `Nibbles`
     group: int = 0  # of quantised weights, along K: it divides the depth
+    lane: int = 1  # stored weights along K that a lane sums by itself
+    late_scales: bool = False  # a group's scale multiplies that sum, not each weight
 
 
 @triton.jit
@@ -55,7 +57,10 @@ def _by_parity(a: tl.tensor) -> tl.tuple:
 @triton.jit
 def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.rows == 1:
-        acc += a.to(tl.float32) * b.to(tl.float32)
+        products = a.to(tl.float32) * b.to(tl.float32)
+        if S.lane > 1:
+            products = tl.sum(tl.reshape(products, [acc.shape[0], S.lane, S.columns]), 1)
+        acc += products
     else:
         acc = tl.dot(a, b.to(a.dtype), acc, input_precision=S.precision)
     return acc
@@ -69,7 +74,8 @@ def _contract(
     PER_BYTE: tl.constexpr = 2 if S.nibbles else 1
     STORED: tl.constexpr = S.depth // PER_BYTE
     # Lane-wise, each lane keeps its own sum; the lanes meet once, after the loop.
-    acc = tl.zeros([STORED if S.rows == 1 else S.rows, S.columns], tl.float32)
+    LANES: tl.constexpr = STORED // S.lane
+    acc = tl.zeros([LANES if S.rows == 1 else S.rows, S.columns], tl.float32)
     for tile in range(tiles[0], tiles[1], tiles[2]):
         k = tile * S.depth + tl.arange(0, S.depth)
         k = k[:, None] if S.rows == 1 else k[None, :]
@@ -80,12 +86,20 @@ def _contract(
             acc = _add_product(acc, a, b, S)
         else:
             parts = _by_parity(a) if S.nibbles else (a,)
+            sums = tl.zeros_like(acc) if S.late_scales else acc
             for i in tl.static_range(PER_BYTE):
                 stored = as_float(b, 4 - 4 * i if S.nibbles == 2 else 4 * i, 8 // PER_BYTE)
                 weights = dequantize(stored, at, tile * S.depth, i, given, PROGRAM, S)
                 if S.ragged:
                     weights = tl.where(stored_k < w.sizes[2], weights, 0.0)
-                acc = _add_product(acc, parts[i], weights, S)
+                sums = _add_product(sums, parts[i], weights, S)
+            if S.late_scales:
+                first = tile * S.depth + tl.arange(0, LANES)[:, None] * (S.depth // LANES)
+                scales = PROGRAM("group scale", At(at.b, at.h, at.q, first), given, 0, 0)[0]
+                sums = acc + sums * (
+                    tl.where(first < x.sizes[3], scales, 0.0) if S.ragged else scales
+                )
+            acc = sums
     return tl.sum(acc, 0, keep_dims=True) if S.rows == 1 else acc
 
 
