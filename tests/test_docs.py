@@ -20,18 +20,3 @@ def test_examples(page, tmp_path, monkeypatch):
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)))
     exec(compile(script.read_text(), script, "exec"), {"__name__": "example"})
-
-
-@pytest.mark.once
-def test_imports_go_one_way():
-    layers = ["score", "tile", "kernels", "cpu", "ops", "distributed"]
-    for path in (ROOT / "torch_tiles").rglob("*.py"):
-        text = path.read_text()
-        assert "inductor_ext" not in text and "torch._inductor" not in text, path
-        if path.parent.name in layers:
-            above = layers[layers.index(path.parent.name) + 1 :]
-            assert not any(
-                f"torch_tiles.{name} " in text or f"torch_tiles.{name}." in text for name in above
-            ), path
-    for path in (ROOT / "inductor_ext" / "match").glob("*.py"):
-        assert "triton" not in path.read_text().replace("Triton", ""), path

@@ -10,6 +10,7 @@ ABOVE_TILES = ("torch_tiles.kernels", "torch_tiles.cpu", "torch_tiles.ops")
 # What each part may not import.
 FORBIDDEN = {
     "torch_tiles": ("inductor_ext", "torch._inductor", "benchmarks", "tests"),
+    "torch_tiles/ops": ("torch_tiles.distributed", "torch_tiles.transformers"),
     "torch_tiles/score": ("triton", "torch_tiles.tile", *ABOVE_TILES),
     "torch_tiles/tile": ABOVE_TILES,
     "torch_tiles/kernels": ("torch_tiles.cpu", "torch_tiles.ops"),
