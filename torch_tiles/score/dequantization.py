@@ -22,6 +22,7 @@ STORED = E.score(torch.float32)
 BYTES = (torch.int8, torch.uint8)
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 STORED_DTYPES = (*BYTES, *FLOAT8S, *E.HALVES, torch.float32)
+CACHE_DTYPES = (torch.int8, *FLOAT8S)  # of quantised keys and values
 
 
 class Nibbles(enum.IntEnum):
