@@ -3,15 +3,19 @@
 A head that shared memory can hold is read as a tile. A larger one is *sliced*: it stays in memory
 as `views.Rows`, inner products go through it chunk by chunk, and each of several programs computes
 one slice of the result's columns.
+
+Keys and values of 8 bits are converted to the queries' dtype as they are multiplied.
 """
 
 import triton
 import triton.language as tl
 
 from torch_tiles.tile import views
+from torch_tiles.tile.dequantize import as_float
 from torch_tiles.tile.views import View
 
 _CHUNK = tl.constexpr(64)
+_LEAST_UNIT = tl.constexpr(2.0**-60)
 
 
 @triton.jit
@@ -92,6 +96,33 @@ def read_pair(
 
 
 @triton.jit
+def _converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Mostly by way of float32, which avoids the slow conversion instructions."""
+    if x.dtype.is_fp8() and dtype == tl.float16:
+        x = x.to(dtype)
+    elif x.dtype.primitive_bitwidth == 8:
+        x = as_float(x, 0, 8).to(dtype)
+    return x
+
+
+@triton.jit
+def add_quantized(
+    acc: tl.tensor, weights: tl.tensor, values: tl.tensor, queries: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """`acc + weights @ values`, where the weights hold the values' scales."""
+    dtype: tl.constexpr = queries.pointers.dtype.element_ty if S.sliced else queries.dtype
+    values = _converted(values, dtype)
+    if dtype == tl.float16:  # too short of range for a scale, so each row's largest counts as one
+        unit = tl.maximum(tl.max(tl.abs(weights), 1, keep_dims=True), _LEAST_UNIT)
+        gain = 1.0 / unit
+        kept = (weights * gain).to(dtype)
+        acc = tl.dot(kept, values, acc * gain, input_precision=S.precision) * unit
+    else:
+        acc = tl.dot(weights.to(dtype), values, acc, input_precision=S.precision)
+    return acc
+
+
+@triton.jit
 def _halves(x: tl.tensor) -> tl.tuple:
     return tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
 
@@ -106,14 +137,15 @@ def inner_products(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
         products = tl.zeros([a.pointers.shape[0], b.pointers.shape[0]], tl.float32)
         for first in range(0, a.size, _CHUNK):
             left, right = views.read_columns(a, first, _CHUNK), views.read_columns(b, first, _CHUNK)
+            right = _converted(right, left.dtype)
             products = tl.dot(left, tl.trans(right), products, input_precision=S.precision)
     elif S.precision == "bf16x6" and a.shape[1] > 128:
         a_left, a_right = _halves(a)
-        b_left, b_right = _halves(b)
+        b_left, b_right = _halves(_converted(b, a.dtype))
         products = tl.dot(a_left, tl.trans(b_left), input_precision=S.precision)
         products = tl.dot(a_right, tl.trans(b_right), products, input_precision=S.precision)
     else:
-        products = tl.dot(a, tl.trans(b), input_precision=S.precision)
+        products = tl.dot(a, tl.trans(_converted(b, a.dtype)), input_precision=S.precision)
     return products
 
 

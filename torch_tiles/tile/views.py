@@ -106,7 +106,7 @@ def rows_at(view: View, index: tl.tuple, wanted: tl.tensor) -> Rows:
 def read_columns(rows: Rows, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Zero outside the tensor."""
     columns = first + tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows.pointers + columns * rows.step, rows.inside & (columns < rows.size), 0)
+    return tl.load(rows.pointers + columns * rows.step, rows.inside & (columns < rows.size), 0.0)
 
 
 @triton.jit
@@ -150,9 +150,9 @@ def read_rows(
         offsets = rows * matrix.strides[0] + columns * matrix.strides[1]
         pointers = matrix.data + start * matrix.strides[0] + offsets
         if RAGGED:
-            tile = tl.load(pointers, (start + rows < matrix.sizes[0]) & (columns < COLUMNS), 0)
+            tile = tl.load(pointers, (start + rows < matrix.sizes[0]) & (columns < COLUMNS), 0.0)
         elif COLUMNS < WIDTH:
-            tile = tl.load(pointers, columns < COLUMNS, 0)
+            tile = tl.load(pointers, columns < COLUMNS, 0.0)
         else:
             tile = tl.load(pointers)
     return tile
