@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     banded: bool  # a row's keys are limited on both sides
     scattered: bool  # each score gathers from a table
     square_bytes: int  # loaded for each score, by dense masks and biases
+    quantized: bool = False  # keys or values are converted in registers
 
 
 # (queries, keys, warps, stages) that were fastest on an H100 for some shape or variant
@@ -123,7 +124,8 @@ def _decoding(target: Target, p: Problem) -> Tiles:
     rows, runs = max(16, power_of_two(p.rows)), target.processors // p.matrices
     keys = 128 if runs * p.matrices >= 0.9 * target.processors else 64
     runs = runs if keys == 128 else 2 * target.processors // p.matrices
-    return Tiles(rows, keys, 4, 3, runs=max(1, min(runs, p.keys // 128, 32)))
+    warps = 8 if p.quantized and keys == 128 else 4  # or registers would spill
+    return Tiles(rows, keys, warps, 3, runs=max(1, min(runs, p.keys // 128, 32)))
 
 
 def _shared_bytes(tiles: Tiles, p: Problem, target: Target) -> int:

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from torch_tiles.tile import mask, relay, softmax, views
 from torch_tiles.tile.heads import (
+    add_quantized,
     hold,
     inner_products,
     open_pair,
@@ -105,10 +106,13 @@ def _attend(
             weights, m, l, alpha = softmax.step(scores, m, l)
         weight = program("weight", at, given, None, None)[0] if S.weighted else 1.0
         values = own_slice(values, S.value_width, S)
-        kept = (weights * weight).to(values.dtype)
         if S.normalises:
             acc *= alpha[:, None]
-        acc = tl.dot(kept, values, acc, input_precision=S.precision)
+        if values.dtype.primitive_bitwidth == 8:
+            acc = add_quantized(acc, weights * weight, values, queries, S)
+        else:
+            kept = (weights * weight).to(values.dtype)
+            acc = tl.dot(kept, values, acc, input_precision=S.precision)
         if S.tangents:
             d_keys, d_values = read_pair(moving[1], start, S.keys, S, RAGGED)
             d_products = inner_products(moving[0], keys, S) + inner_products(queries, d_keys, S)
