@@ -21,6 +21,7 @@ from torch_tiles.cpu.launch import (
 )
 from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.cpu.programs.compiled import Kernel
+from torch_tiles.score.dequantization import CACHE_DTYPES
 from torch_tiles.score.program import parse
 from torch_tiles.score.tile_states import TILE, states_shape
 
@@ -29,14 +30,19 @@ _SHORTEST_RUN = 8 * TILE
 
 
 def shape_of_scores(
-    query: Tensor, key: Tensor, value: Tensor, pages: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pages: Tensor | None = None,
+    quantized: Sequence[torch.dtype] = (),
 ) -> tuple[int, int, int, int]:
+    """Key and value have the query's dtype, or one of `quantized`."""
     (batch, heads, height, size), (count, key_heads, length, _) = query.shape, key.shape
     if heads % key_heads:
         raise ValueError(f"key's {key_heads} heads must divide query's {heads}")
     lead = batch if pages is None else count, key_heads, length
-    checks.expect("key", key, (*lead, size), query.dtype)
-    checks.expect("value", value, (*lead, value.shape[3]), query.dtype)
+    for name, x, width in (("key", key, size), ("value", value, value.shape[3])):
+        checks.expect(name, x, (*lead, width), x.dtype if x.dtype in quantized else query.dtype)
     return batch, heads, height, length * (1 if pages is None else pages.shape[1])
 
 
@@ -74,7 +80,11 @@ def attention(
 ) -> Launch:
     """`tangents` are those of query, key and value, then room for the output's and the lse's."""
     out, m, l = results
-    batch, heads, height, length = shape = shape_of_scores(query, key, value, pages)
+    shape = shape_of_scores(query, key, value, pages, () if tangents else CACHE_DTYPES)
+    batch, heads, height, length = shape
+    if query.dtype == torch.float64:  # 8 bits are converted in vectors of float32
+        key, value = key.double(), value.double()
+    stored = () if query.dtype == key.dtype == value.dtype else (key.dtype, value.dtype)
     key_heads, features = key.shape[1], query.shape[3] + out.shape[3]
     # The backward must find the very scores that m is the maximum of, so it and a forward that
     # it follows sum them in one order.
@@ -106,7 +116,7 @@ def attention(
         *(word for x in moving for word in view(x)), d_lse,
         key.shape[0], key.shape[2], together, *words,
     ]  # fmt: skip
-    return Launch(load(kernel, query.dtype), workers, call, compiled)
+    return Launch(load(kernel, query.dtype, *stored), workers, call, compiled)
 
 
 def attention_jvp(results: Any, *args: Any) -> Launch:

@@ -158,6 +158,7 @@ def plan_pass(
         banded=bool(span and span.start and span.stop),
         scattered=analysis.gathers or bool(tables),
         square_bytes=analysis.square_bytes,
+        quantized=not dtype == site.key.dtype == site.value.dtype,
     )  # fmt: skip
     tiles = plan.choose(kind, attention_tiles.candidates(plan.target, problem))
 

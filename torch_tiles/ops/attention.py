@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.ops import checks, paged, varlen
+from torch_tiles.ops import checks, paged, quantized_cache, varlen
 from torch_tiles.ops.functions import Call, Step, define_function
 from torch_tiles.ops.scored_attention import arrange_attention, length_of
 from torch_tiles.ops.softmax import SoftmaxState, check_state
@@ -42,6 +42,8 @@ def attention(
     cu_seq_k: Tensor | None = None,
     block_table: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Any:
     """`F.scaled_dot_product_attention`, with windows, soft-capping, sinks and tile skipping.
 
@@ -56,8 +58,13 @@ def attention(
     `seqused_k` is how many keys each sequence uses, and its last query stands at the last of those.
     With `block_table`, `[sequences, n]`, key and value are `[pages, heads, page size, size]`, or if
     the queries are packed, `[pages, page size, heads, size]`.
+
+    Key and value may be int8 or float8, and then stand for `key * k_scale` and `value * v_scale`.
+    A scale broadcasts against its tensor, and is the same along the last axis.
     """
     spans = pages = None
+    if cu_seq_q is not None or any([x is not None for x in (cu_seq_k, block_table, seqused_k)]):
+        quantized_cache.check_scales(query, key, value, k_scale, v_scale)
     if seqused_k is not None and (isinstance(query_offset, Tensor) or query_offset != 0):
         raise ValueError("with seqused_k, query_offset is not taken")
     if cu_seq_q is not None or cu_seq_k is not None:
@@ -67,15 +74,17 @@ def attention(
             query, key, value, cu_seq_q, cu_seq_k, block_table, seqused_k
         )
         seqused_k = None
+        k_scale, v_scale = varlen.unpacked_scale(k_scale), varlen.unpacked_scale(v_scale)
     elif block_table is not None:
         paged.check_ranks(query, key, value, packed=False)
         pages = paged.pages_in_use(query, key, value, block_table, seqused_k, query.shape[0])
     elif seqused_k is not None:
-        checks.tensors(3, query=query, key=key)
+        checks.least_dimensions("query", query, 3)
+        checks.least_dimensions("key", key, 3)
         paged.check_lengths(seqused_k, query.shape[0], key.shape[-2], query)
     out, m, l = _attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, query_offset,
-        window, softcap, sinks, return_state, spans, seqused_k, pages,
+        window, softcap, return_state, spans, seqused_k, k_scale, v_scale, sinks, pages,
     )  # fmt: skip
     return (out, SoftmaxState(m, l)) if return_state else out
 
@@ -92,14 +101,15 @@ def _check(
     query_offset: int | Tensor,
     window: Any,
     softcap: Any,
-    sinks: Tensor | None,
     return_state: bool,
     spans: Tensor | None,
     lengths: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    sinks: Tensor | None,
     pages: Tensor | None,
 ) -> tuple[Any, ...]:
-    checks.tensors(2, query=query, key=key, value=value)
-    checks.same_dtype(query=query, key=key, value=value)
+    quantized_cache.check_scales(query, key, value, k_scale, v_scale)
     lead = _leading_shape(query, key, value, enable_gqa, pages)
     checks.position("the length of query", query.shape[-2])
     length = checks.position("the length of key", length_of(key, pages))
@@ -131,7 +141,7 @@ def _check(
     return (
         query, key, value, attn_mask, dropout_p, bool(is_causal), scale, bool(enable_gqa),
         query_offset if offsets is None else 0, offsets, _window_limits(window), softcap, sinks,
-        bool(return_state), *varying, spans, lengths, pages,
+        bool(return_state), *varying, spans, lengths, pages, k_scale, v_scale,
     )  # fmt: skip
 
 
@@ -231,12 +241,13 @@ def _program(
     offsets: variants.Layout | None,
     packed: bool,
     lengths: variants.Layout | None,
+    k_scale: variants.Layout | None = None,
+    v_scale: variants.Layout | None = None,
 ) -> Program:
-    """Captures are the numbers, mask, offsets, spans, lengths and seed that are tensors, in order.
-
-    Sizes are offset, left, right.
+    """Captures are the numbers, mask, offsets, spans, lengths, scales and seed that are tensors, in
+    order. Sizes are offset, left and right, then the query heads for each head of each scale.
     """
-    slots = itertools.count()
+    slots, groups = itertools.count(), map(E.size, itertools.count(3 if windowed else 1))
     probability, factor = variants.number(dropout_p, slots), variants.number(scale, slots)
     score = (
         E.score(dtype) * factor
@@ -248,23 +259,33 @@ def _program(
     position = E.Q + (
         E.cast(variants.captured(next(slots), offsets), torch.int64) if offsets else E.size(0)
     )
+    held = E.TRUE  # of the keys, those that belong to the query's sequence
     if packed:
         slot = next(slots)
         start, stop, ahead = (
             E.cast(E.load(slot, [E.const(i), E.Q], torch.int32), torch.int64) for i in range(3)
         )
-        score, position = variants.hide(score, (start <= E.K) & (stop > E.K)), E.Q + ahead
+        held, position = (start <= E.K) & (stop > E.K), E.Q + ahead
     if lengths:
         used = E.cast(variants.captured(next(slots), lengths), torch.int64)
         used = E.apply("minimum", E.apply("maximum", used, 0), E.MAX_INDEX)
-        score, position = variants.hide(score, used > E.K), position + used
+        held, position = held & (used > E.K), position + used
+    score = variants.hide(score, held)
     if is_causal:
         score = variants.hide(score, position >= E.K)
     if windowed:
         score = variants.hide(score, (position - E.size(1) <= E.K) & (position + E.size(2) >= E.K))
-    return Program(
-        score, variants.dropout(probability, next(slots), score.dtype) if dropout_p else None
-    )
+    weight = None
+    if k_scale:
+        scaled = E.score(dtype) * quantized_cache.factor(next(slots), k_scale, next(groups), dtype)
+        score = E.substitute(score, {E.score(dtype): scaled})
+    if v_scale:
+        weight = quantized_cache.factor(next(slots), v_scale, next(groups), dtype)
+        if "k" in weight.reads:  # an unused slot's scale may be NaN
+            weight = E.where(held, weight, 0.0)
+    if dropout_p:
+        weight = variants.dropout(probability, next(slots), score.dtype) * (weight or 1.0)
+    return Program(score, weight)
 
 
 def _share_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -299,9 +320,16 @@ def _arrange(
     spans: Tensor | None = None,
     lengths: Tensor | None = None,
     pages: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Call:
     lead = _leading_shape(query, key, value, enable_gqa, pages)
     query = checks.as_4d(checks.autocast(query), lead, expand=True)
+    key, k_scale = quantized_cache.unless_learned(key, k_scale, query)
+    value, v_scale = quantized_cache.unless_learned(value, v_scale, query)
+    scales = [
+        t if t is None else quantized_cache.by_key(t, key, lead, pages) for t in (k_scale, v_scale)
+    ]
     key, value = (
         checks.autocast(x)
         if pages is not None
@@ -322,17 +350,23 @@ def _arrange(
         for t in (offsets, lengths)
     )
     scale = max(int(query.shape[3]), 1) ** -0.5 if scale is None else scale
-    *layouts, used = (
-        None if t is None else variants.layout_of(t) for t in (mask, offsets, lengths)
-    )
+    layouts = [
+        None if t is None else variants.layout_of(t) for t in (mask, offsets, lengths, *scales)
+    ]
     varying = dropout_tensor, scale_tensor, softcap_tensor
     numbers = [c if t is None else t.dtype for c, t in zip((dropout_p, scale, softcap), varying)]
     program = _program(
-        query.dtype, *numbers, is_causal, bool(window), *layouts, spans is not None, used
+        query.dtype,
+        *numbers,
+        is_causal,
+        bool(window),
+        *layouts[:2],
+        spans is not None,
+        *layouts[2:],
     )
-    seed = variants.draw_seed(query.device) if program.weight is not None else None
+    seed = variants.draw_seed(query.device) if dropout_p or dropout_tensor is not None else None
     captures = [checks.as_4d(t, ()) for t in varying if t is not None]
-    captures += [t for t in (mask, offsets, spans, lengths, seed) if t is not None]
+    captures += [t for t in (mask, offsets, spans, lengths, *scales, seed) if t is not None]
     if sinks is not None:
         sinks = sinks[:, None].expand(query.shape[:3])
     # Like SDPA, follow the query's layout: the caller will undo its transpose.
@@ -340,6 +374,7 @@ def _arrange(
         len(lead) == 2 and not query.is_contiguous() and query.transpose(1, 2).is_contiguous()
     )
     sizes = [offset if lengths is None else -query.shape[2], *window]
+    sizes += [query.shape[1] // (t.shape[1] or 1) for t in scales if t is not None]
     call = arrange_attention(
         query, key, value, program, captures, sizes, sinks, token_major, pages=pages
     )
@@ -365,8 +400,8 @@ _attention = define_function(
     " bool is_causal, float? scale, bool enable_gqa, SymInt offset, Tensor? offsets,"
     " SymInt[] window, float? softcap, Tensor? sinks, bool exact_state,"
     " Tensor? dropout_tensor=None, Tensor? scale_tensor=None, Tensor? softcap_tensor=None,"
-    " Tensor? spans=None, Tensor? lengths=None, Tensor? pages=None)"
-    " -> (Tensor, Tensor, Tensor)",
+    " Tensor? spans=None, Tensor? lengths=None, Tensor? pages=None, Tensor? k_scale=None,"
+    " Tensor? v_scale=None) -> (Tensor, Tensor, Tensor)",
     _check,
     _arrange,
     autocasts=3,

@@ -12,6 +12,7 @@ from torch_tiles.kernels.plan import hint
 from torch_tiles.ops import higher_derivatives as higher
 from torch_tiles.ops.attention_layouts import work_of
 from torch_tiles.ops.library import Gradient, Implementation, define
+from torch_tiles.ops.quantized_cache import derivative_dtype
 from torch_tiles.portable import attention as portable
 from torch_tiles.portable.chunks import Chunked
 from torch_tiles.portable.pages import gathered, scattered
@@ -27,14 +28,19 @@ def gradients_of(
     d_l: Tensor | None,
     pages: Tensor | None = None,
 ) -> list[Any]:
-    """One for each of `scored_attention`'s arguments up to `sinks`. Paged keys are gathered."""
+    """One for each of `scored_attention`'s arguments up to `sinks`. Paged keys are gathered, and
+    quantised ones converted."""
     (query, key, value, program, captures, sizes, states, sinks), (out, m, l) = args[:8], results
     d_out = torch.zeros_like(out) if d_out is None else d_out
     learned = [slot for slot, needed in enumerate(needs[4]) if needed]
     want_query, want_keys = needs[0], needs[1] or needs[2]
+    operands = [query, gathered(key, pages), gathered(value, pages)]
+    if not query.dtype == key.dtype == value.dtype:
+        dtype = derivative_dtype(query, key, value)
+        d_out, out, *operands = (x.to(dtype) for x in (d_out, out, *operands))
     *found, pull = scored_attention_backward(
-        d_out, d_l, out, m, l, query, gathered(key, pages), gathered(value, pages), program,
-        captures, sizes, states, learned, want_query, want_keys,
+        d_out, d_l, out, m, l, *operands, program, captures, sizes, states, learned, want_query,
+        want_keys,
     )  # fmt: skip
     if want_keys:
         found[1:3] = scattered(found[1], key, pages), scattered(found[2], value, pages)

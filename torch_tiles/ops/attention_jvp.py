@@ -13,6 +13,7 @@ from torch_tiles.ops import higher_derivatives as higher
 from torch_tiles.ops.attention_backward import gradients_of
 from torch_tiles.ops.attention_layouts import allocate_results, work_of
 from torch_tiles.ops.library import Gradient, Implementation, define
+from torch_tiles.ops.quantized_cache import derivative_dtype
 from torch_tiles.portable import attention as portable
 from torch_tiles.portable.chunks import Chunked
 from torch_tiles.portable.pages import gathered
@@ -24,6 +25,8 @@ from torch_tiles.score.program import parse
 def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """`scored_attention`'s results, and their tangents. Paged keys are gathered."""
     *operands, text, captures, sizes, states, sinks, token_major, _, pages = args
+    dtype, common = operands[0].dtype, derivative_dtype(*operands)
+    operands = [x.to(common) for x in operands]
     steps = [torch.zeros_like(x) if d is None else d.to(x) for x, d in zip(operands, tangents)]
     operands[1:], steps[1:] = ([gathered(x, pages) for x in xs[1:]] for xs in (operands, steps))
     captures, slots = list(captures), []
@@ -38,7 +41,7 @@ def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     if tangents[7] is not None:
         share = weigh(sinks, m) / l.masked_fill(l == 0, 1.0) * tangents[7]
         d_out, d_lse = (d_out - out * share[..., None]).to(out), (d_lse + share).to(l)
-    return (out, m, l), (d_out, None, d_lse * l)
+    return (out.to(dtype), m, l), (d_out.to(dtype), None, d_lse * l)
 
 
 @functools.lru_cache(1024)

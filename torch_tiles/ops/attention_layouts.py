@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_tiles.kernels.plan import is_empty
 from torch_tiles.kernels.target import target_of
 from torch_tiles.ops import checks
+from torch_tiles.ops.quantized_cache import is_readable
 from torch_tiles.routes import Work
 from torch_tiles.score import expr as E
 from torch_tiles.score.program import parse
@@ -21,7 +22,9 @@ Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
 def work_of(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Work:
     # Triton compiles the head size in. Elsewhere, asking for it would add a guard for nothing.
     sizes = (int(x.shape[3]) for x in (query, value) if target_of(query.device))
-    return Work(query.dtype, is_empty(*query.shape, *value.shape), max(sizes, default=0))
+    readable = all(is_readable(x.dtype, query.device) for x in (key, value))
+    dtype = query.dtype if readable else torch.float64  # which no GPU kernel takes either
+    return Work(dtype, is_empty(*query.shape, *value.shape), max(sizes, default=0))
 
 
 def allocate_results(

@@ -29,10 +29,12 @@ def tensors(least_rank: int, **named: Any) -> None:
     """Floating-point tensors of at least this rank, on one device."""
     for name, t in named.items():
         tensor(name, t, FLOATS, next(iter(named.values())))
-        if t.dim() < least_rank:
-            raise ValueError(
-                f"{name} needs at least {least_rank} dimensions, got shape {list(t.shape)}"
-            )
+        least_dimensions(name, t, least_rank)
+
+
+def least_dimensions(name: str, t: Tensor, least: int) -> None:
+    if t.dim() < least:
+        raise ValueError(f"{name} needs at least {least} dimensions, got shape {list(t.shape)}")
 
 
 def tensor(name: str, t: Any, dtypes: Sequence[torch.dtype], beside: Tensor) -> None:

@@ -40,8 +40,7 @@ def pages_in_use(
     return block_table
 
 
-def check_ranks(query: Any, key: Any, value: Any, packed: bool) -> None:
-    checks.tensors(2, query=query, key=key, value=value)
+def check_ranks(query: Tensor, key: Tensor, value: Tensor, packed: bool) -> None:
     if [query.dim(), key.dim(), value.dim()] != [4 - packed, 4, 4] or key.shape[:3] != value.shape[
         :3
     ]:

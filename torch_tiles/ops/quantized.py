@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from torch_tiles.kernels.plan import is_empty
-from torch_tiles.kernels.target import target_of
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import Gradient, Implementation, define
+from torch_tiles.ops.quantized_cache import is_readable
 from torch_tiles.ops.relayed_matmul import product
 from torch_tiles.portable import quantized as portable
 from torch_tiles.routes import Work
@@ -22,7 +22,6 @@ from torch_tiles.score.dequantization import BYTES, STORED, STORED_DTYPES, Nibbl
 from torch_tiles.score.program import Program
 
 _TABLE_DTYPES = (*checks.FLOATS, *BYTES, torch.int16, torch.int32, torch.int64)
-_FIRST_WITH_E4M3 = 89
 
 
 class Format(NamedTuple):
@@ -97,8 +96,7 @@ def _allocate(
 
 
 def work_of(x: Tensor, w: Tensor, *_: Any) -> Work:
-    target = target_of(x.device)
-    unreadable = target and w.dtype == torch.float8_e4m3fn and target.generation < _FIRST_WITH_E4M3
+    unreadable = not is_readable(w.dtype, x.device)
     # No GPU kernel takes float64 either.
     return Work(torch.float64 if unreadable else x.dtype, is_empty(*x.shape, *w.shape))
 

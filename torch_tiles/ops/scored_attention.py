@@ -17,6 +17,7 @@ from torch_tiles.ops.attention_jvp import with_tangents
 from torch_tiles.ops.attention_layouts import Result, allocate_results, work_of
 from torch_tiles.ops.functions import Call, Step
 from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
+from torch_tiles.ops.quantized_cache import is_readable
 from torch_tiles.portable import attention as portable
 from torch_tiles.portable.pages import gathered
 from torch_tiles.routes import Route, Work, choose_route, machine_of
@@ -52,6 +53,7 @@ def arrange_attention(
     pages: Tensor | None = None,
 ) -> Call:
     """`scored_attention`, after a tile map if it needs one. `share_map` may reuse one."""
+    key, value = (x if is_readable(x.dtype, x.device) else x.to(query.dtype) for x in (key, value))
     length = length_of(key, pages)
     route = route_of(query, key, value)
     if pages is not None and route is Route.TRITON:  # which reads no such page, but can't raise
@@ -180,6 +182,7 @@ def _vmap(op: Any, size: int, dims: Any, *args: Any) -> Any:
 
 # Query is [batch, heads, rows, size]; head h reads key head h // (heads / key heads). `sinks` is
 # [batch, heads, rows]. `exact_state` says that a backward will start from m and l.
+# Key and value have the query's dtype, or are int8 or float8; the program then holds their scales.
 # With `pages`, [batch, n], key and value are [pages, key heads, page size, size], and key k of
 # entry b is `key[pages[b, k // page size], h, k % page size]`. With no softmax, m is 0 and l is 1.
 scored_attention = define(

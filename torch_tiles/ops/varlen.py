@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.ops import checks, paged
+from torch_tiles.ops import checks, paged, quantized_cache
 
 
 def unpacked(
@@ -26,7 +26,7 @@ def unpacked(
         starts = torch.arange(count + 1, device=query.device) * (pages.shape[1] * key.shape[2])
         spans = _spans(query.shape[2], cu_seq_q, starts, starts[:-1] + seqused_k)
         return query, key, value, spans, pages.reshape(1, -1)
-    checks.tensors(3, query=query, key=key, value=value)
+    quantized_cache.check_operands(3, query, key, value)
     if any([x.dim() != 3 for x in (query, key, value)]):
         raise ValueError(
             "with cu_seq_q, query, key and value must be [tokens, heads, size]; got "
@@ -43,6 +43,11 @@ def unpacked(
     spans = _spans(query.shape[0], cu_seq_q, cu_seq_k, ends)
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     return query, key, value, spans, None
+
+
+def unpacked_scale(scale: Tensor | None) -> Tensor | None:
+    """Laid out as `unpacked` lays out its key or value."""
+    return None if scale is None else checks.as_4d(scale, ()).transpose(1, 2)
 
 
 def _spans(queries: int, cu_seq_q: Tensor, starts: Tensor, ends: Tensor) -> Tensor:

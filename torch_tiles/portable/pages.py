@@ -18,7 +18,7 @@ def scattered(gradient: Tensor, cache: Tensor, pages: Tensor | None) -> Tensor:
     if pages is None:
         return gradient
     parts = gradient.unflatten(2, (pages.shape[1], cache.shape[2])).transpose(1, 2).flatten(0, 1)
-    total, index = cache.new_zeros(cache.shape), pages.flatten()
+    total, index = gradient.new_zeros(cache.shape), pages.flatten()
     if cache.is_cpu:  # each of these sums in a fixed order on its device
         return total.index_add(0, index, parts)
     return total.index_put((index,), parts, accumulate=True)

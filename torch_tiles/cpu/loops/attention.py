@@ -109,8 +109,9 @@ def _prefetch_next(call: Call, box: Box, query: int, queries: int, turn: Turn) -
             prefetch(matrix_at(view, box.b, h, query, 0), queries, view.sizes[3], 0, 1)
     share, shares = (turn.unit * TILE + query % TILE) // queries, turn.units * TILE // queries
     if is_null(call.pages.data):
-        for view in (call.key, call.value):
-            prefetch(matrix_at(view, box.b, head, key, 0), TILE, view.sizes[3], share, shares)
+        keys, values = call.key, call.value  # no loop takes both, as their dtypes may differ
+        prefetch(matrix_at(keys, box.b, head, key, 0), TILE, keys.sizes[3], share, shares)
+        prefetch(matrix_at(values, box.b, head, key, 0), TILE, values.sizes[3], share, shares)
 
 
 @loop
@@ -331,7 +332,7 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
         allocate(team, wide, TILE),
         allocate(team, wide, TILE),
         allocate(team, program, TILE // STRIP * BLOCK_WORDS),
-        allocate(team, call.key.data, TILE * widest),
+        allocate(team, call.query.data, TILE * widest),
     )
     bands = Band(
         allocate(team, operand, together * parts * TILE * padded(key_size, operand)),

@@ -26,6 +26,7 @@ from torch_tiles.cpu.loops.lanes import (
     spread,
     store,
     total_of,
+    viewed_like,
     weigh,
 )
 from torch_tiles.cpu.loops.matrices import (
@@ -130,7 +131,8 @@ def _piece(
     """Its rows, how many, and how far to prefetch."""
     piece = scratch.pieces + i * PIECE_WORDS
     rows = Matrix(whole.data + piece[0], whole.row_stride, whole.column_stride)
-    return in_place_or_packed(rows, piece[1], size, scratch.copy, whole_vectors), piece[1], piece[2]
+    room = viewed_like(scratch.copy, whole.data)
+    return in_place_or_packed(rows, piece[1], size, room, whole_vectors), piece[1], piece[2]
 
 
 @loop
@@ -236,7 +238,7 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
     scratch = Scratch(
         Matrix(allocate(team, operand, rows * query_stride), query_stride, 1),
         allocate(team, wide, rows * _APART),
-        allocate(team, call.key.data, TILE * max(padded(key_size, wide), stride)),
+        allocate(team, call.query.data, TILE * max(padded(key_size, wide), stride)),
         allocate(team, wide, TILE),
         allocate(team, program, group * REACH_WORDS),
         allocate(team, program, (TILE // STRIP + 1) * PIECE_WORDS),

@@ -9,7 +9,7 @@ import torch
 from torch_tiles.cpu.loops.bridge import loop, vector_code
 from torch_tiles.cpu.loops.lanes import is_null, lanes_of, load, null, padded, store
 from torch_tiles.cpu.processor import FEW_ROWS, LINE_BYTES, STRIP
-from torch_tiles.cpu.vector import memory, products
+from torch_tiles.cpu.vector import memory, narrow, products
 from torch_tiles.cpu.vector.control import either
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.cpu.vector.values import Value, constant, here
@@ -62,12 +62,16 @@ def _words_along(source: Pointer, stride: Value, count: Value, like: Pointer) ->
 
 @vector_code
 def _words_across(source: Matrix, row: Value, rows: Value, count: Value, like: Pointer) -> Value:
-    first = load(source.data + row * source.row_stride, count, source.column_stride)
+    def row_at(i: Value) -> Value:
+        start, lanes = source.data + i * source.row_stride, here.processor.lanes(like.dtype)
+        return narrow.load_floats(start, lanes, count, source.column_stride)
+
+    first = row_at(row)
     if like.dtype != products.PAIRS:
         return first
     second = either(
         row + 1 < rows,
-        lambda: load(source.data + (row + 1) * source.row_stride, count, source.column_stride),
+        lambda: row_at(row + 1),
         lambda: constant(0, first.dtype, first.lanes),
     )
     return products.paired(first, second)

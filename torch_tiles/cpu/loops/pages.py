@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch_tiles.cpu.loops.bridge import loop
-from torch_tiles.cpu.loops.lanes import is_null, padded
+from torch_tiles.cpu.loops.lanes import is_null, padded, viewed_like
 from torch_tiles.cpu.loops.matrices import Matrix, View, matrix_at, pack_rows, prefetch
 from torch_tiles.cpu.loops.rows import Call
 from torch_tiles.cpu.loops.team import Team, fail
@@ -61,12 +61,13 @@ def rows_at(
     if row + keys <= call.page_size:
         return matrix_at(view, _page_at(call, b, i), head, row, 0)
     size, done, lead = view.sizes[3], 0, max(TILE // call.page_size, 1)
-    stride = padded(size, room)
+    copy = viewed_like(room, view.data)
+    stride = padded(size, copy)
     while done < keys:
         count = min(keys - done, call.page_size - row)
         later = _page_at(call, b, min(i + lead, call.pages.sizes[1] - 1))
         prefetch(matrix_at(view, later, head, row, 0), count, size, 0, 1)
         source = matrix_at(view, _page_at(call, b, i), head, row, 0)
-        pack_rows(room + done * stride, stride, source, count, size)
+        pack_rows(copy + done * stride, stride, source, count, size)
         i, row, done = i + 1, 0, done + count
-    return Matrix(room, stride, 1)
+    return Matrix(copy, stride, 1)

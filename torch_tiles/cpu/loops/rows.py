@@ -47,11 +47,14 @@ class Call(NamedTuple):
     together: int  # bands in a job
 
 
-def types_of_call(dtype: torch.dtype) -> list[Any]:
+def types_of_call(dtype: torch.dtype, *cache: torch.dtype) -> list[Any]:
+    """`cache` are the dtypes of key and value, if either is quantised."""
+    key, value = map(view_of, cache or (dtype, dtype))
     rows = [PointerType(wide(dtype))] * 2
     others = [view_of(wide(dtype)), view_of(torch.int8), relay_of(wide(dtype))]
-    tangents = [*[view_of(dtype)] * 4, PointerType(wide(dtype))]
-    return [*[view_of(dtype)] * 4, *rows, *others, view_of(torch.int32), *tangents]
+    operands = [view_of(dtype), key, value, view_of(dtype)]
+    tangents = [*operands, PointerType(wide(dtype))]
+    return [*operands, *rows, *others, view_of(torch.int32), *tangents]
 
 
 @loop

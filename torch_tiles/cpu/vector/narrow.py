@@ -1,4 +1,4 @@
-"""Read weights of 4 and 8 bits into 32-bit lanes."""
+"""Read weights, keys and values of 4 and 8 bits into 32-bit lanes."""
 
 from __future__ import annotations
 
@@ -29,14 +29,28 @@ def load_vectors(source: Pointer, dtype: torch.dtype, vectors: int, count: Any) 
             for i in range(vectors)
         ]
         return [x if dtype.is_floating_point else x.to(torch.int32) for x in parts]
-    bits = source.load(vectors * lanes, count).to(torch.int16)
+    bits = _as_float16(source.load(vectors * lanes, count), dtype)
+    parts = [bits.shuffled(range(i * lanes, (i + 1) * lanes)) for i in range(vectors)]
+    return [from_storage(x.ir, torch.float16) for x in parts]
+
+
+def load_floats(source: Pointer, lanes: int, count: Any = None, stride: Any = None) -> Value:
+    """`Pointer.load`, which here also converts 8-bit values, exactly."""
+    found = source.load(lanes, count, stride)
+    if source.dtype not in FLOAT8S:
+        return found.to(torch.float32) if source.dtype == torch.int8 else found
+    return from_storage(_as_float16(found, source.dtype).ir, torch.float16) * unit(source.dtype)
+
+
+def _as_float16(stored: Value, dtype: torch.dtype) -> Value:
+    """The bits of a float8's value, divided by its `unit`."""
+    bits = stored.to(torch.int16)
     if dtype == torch.float8_e5m2:
         bits <<= 8
     else:  # as a float16 with a smaller exponent. Only NaN's bits carry into the one left free
         bits = (bits << 7) & ~0x4000
         bits |= (bits + 0x80) & 0x4000
-    parts = [bits.shuffled(range(i * lanes, (i + 1) * lanes)) for i in range(vectors)]
-    return [from_storage(x.ir, torch.float16) for x in parts]
+    return bits
 
 
 def nibble(packed: Value, half: Any, signed: bool) -> Value:

@@ -15,6 +15,7 @@ from llvmlite import ir
 from torch_tiles.cpu.processor import LINE_BYTES
 from torch_tiles.cpu.vector.control import Variable, either, steps, when
 from torch_tiles.cpu.vector.memory import Pointer
+from torch_tiles.cpu.vector.narrow import load_floats
 from torch_tiles.cpu.vector.values import Value, call, constant, fma, here, smaller, value_of
 from torch_tiles.score.expr import wide
 
@@ -42,9 +43,14 @@ def per_word(dtype: torch.dtype) -> int:
 def load_words(source: Pointer, dtype: torch.dtype, count: Any = None, stride: Any = None) -> Value:
     """A vector of operand words, from `count` elements along the depth."""
     lanes = here.processor.lanes(dtype)
-    if dtype == PAIRS:
+    if dtype == source.dtype:
+        return source.load(lanes, count, stride)
+    if dtype != PAIRS:
+        return load_floats(source, lanes, count, stride)
+    if source.dtype.itemsize == 2:
         return source.view(torch.int16).load(2 * lanes, count, stride).view(PAIRS)
-    return source.load(lanes, count, stride)
+    halves = load_floats(source, 2 * lanes, count, stride).view(torch.int16)
+    return halves.shuffled(range(1, 4 * lanes, 2)).view(PAIRS)  # 8 bits leave the low halves zero
 
 
 def paired(even: Value, odd: Value) -> Value:
@@ -133,7 +139,7 @@ def product(
 
 def _row_of(source: Pointer, vectors: int, lanes: int, ahead: Value | None) -> list[Value]:
     places = [source + j * lanes for j in range(vectors)]
-    found = [place.load(lanes) for place in places]
+    found = [load_floats(place, lanes) for place in places]
     per_line = max(1, LINE_BYTES // (lanes * source.dtype.itemsize))
     for place in places[::per_line] if ahead is not None else ():
         (place + ahead).prefetch(level=2)

@@ -11,6 +11,7 @@ import torch
 from llvmlite import ir
 
 from torch_tiles.cpu.processor import Processor
+from torch_tiles.score.dequantization import FLOAT8S
 from torch_tiles.score.expr import HALVES, wide
 
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -145,6 +146,8 @@ class Value:
 
     def stored_as(self, dtype: torch.dtype) -> Any:
         """Rounded to nearest even, in the type that memory holds."""
+        if dtype in FLOAT8S:  # which is held as its bits, and only ever copied
+            return self.ir
         if dtype == torch.bfloat16:
             x = self.to(torch.float32)
             bits = x.view(torch.int32)
@@ -167,11 +170,13 @@ def _frozen(x: Any) -> Any:
 
 
 def storage_type(dtype: torch.dtype, lanes: int = 0) -> Any:
-    is_bits = dtype in HALVES or dtype == torch.bool
+    is_bits = dtype in (*HALVES, *FLOAT8S, torch.bool)
     return shaped(ir.IntType(8 * dtype.itemsize), lanes) if is_bits else type_of(dtype, lanes)
 
 
 def from_storage(stored: Any, dtype: torch.dtype) -> Value:
+    if dtype in FLOAT8S:
+        return Value(stored, torch.int8)
     if dtype == torch.bfloat16:
         return (Value(stored, torch.int16).to(torch.int32) << 16).view(torch.float32)
     if dtype == torch.float16:
