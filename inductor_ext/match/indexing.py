@@ -202,9 +202,9 @@ class Follower:
 
     def _before_spreading(self, step: Step, layout: Layout) -> Layout:
         """Through the reshape that ends a `repeat_interleave`, by dividing each position."""
-        source, by = self.reader.source(step.first, step.node), step.node
+        source = self.reader.source(step.first, step.node)
         while source and axes.is_copy(source):
-            source, by = self.reader.source(source.first, by), source.node
+            source = self.reader.source(source.first, source.node)
         if not source or source.name != "expand":
             raise Unsupported("a reshape that mixes axes")
         pending, found = list(step.first.shape), list[Dim]()

@@ -48,7 +48,8 @@ class AttentionRewriter:
         """The sites of one result, which is their sum."""
         result, eager = terms[0].result, example(terms[0].result)
         saved = Saved(self.reader, result) if forward_mode.records_gradient(result) else None
-        outs, fusions, states = [], [], []
+        outs, fusions = [], []
+        states: list[tuple[Node, Tensor]] = []
         with self.emitter.before(result, eager.requires_grad):
             for site in terms:
                 frame = site.frame

@@ -20,7 +20,7 @@ def operands_of(site: Site, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Ten
     def arranged(operand: Operand, *dims: Dim) -> Tensor:
         x, layout = inputs.fetch(operand.read, operand.dtype), operand.layout
         for axis in [axis for axis in axes.leaves(*layout) if axis in frame.pinned]:
-            rest = [(other,) for other in axes.leaves(*layout) if other is not axis]
+            rest: list[Dim] = [(other,) for other in axes.leaves(*layout) if other is not axis]
             x, layout = rearrange(x, layout, [(axis,), *rest]).select(0, frame.pinned[axis]), rest
         return rearrange(x, layout, list(dims)).to(site.dtype)
 
