@@ -16,6 +16,7 @@ from inductor_ext.match.operands import Operand
 from inductor_ext.match.pointwise import UNUSED_PARAMETER, Unsupported
 from inductor_ext.match.sums import Addend
 from torch_tiles.score import expr as E
+from torch_tiles.score.dequantization import CACHE_DTYPES
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import Program
 
@@ -92,6 +93,10 @@ class Site:
     product: Node | None = None  # that makes the scores in the original
     # That the indices which were followed are in range, as eager checks.
     checks: list[Expr] = dataclasses.field(default_factory=list)
+
+    def dtype_of(self, operand: Operand) -> torch.dtype:
+        """That the kernel takes it in."""
+        return operand.dtype if operand.dtype in CACHE_DTYPES else self.dtype
 
     def analysed(self, score: Expr) -> Expr:
         """As the analysis of masks takes it."""
