@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from inductor_ext.match import axes
-from inductor_ext.match.axes import Layout
+from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from torch_tiles.score import expr as E
@@ -17,12 +18,22 @@ _LARGEST_FACTOR = 2**20  # a more extreme one may be what keeps the product in r
 _GATHERS = ("index", "index_select", "gather", "embedding")
 
 
+class Cut(NamedTuple):
+    """A slice that is yet to be taken: one output of `step`, along the axis `whole`."""
+
+    step: Step
+    output: int
+    whole: Axis
+    part: Dim  # the axes that it leaves
+
+
 class Operand(NamedTuple):
     read: Read
     layout: Layout  # it is shared along the axes that this lacks
     dtype: torch.dtype  # the narrowest that it had on the way
     factor: float  # that was applied on the way
     gather: tuple[Step, Layout] | None = None  # that made it, and the layout of its output
+    cuts: Sequence[Cut] = ()
 
 
 def _constant_factor(step: Step, captures: Captures) -> float | None:

@@ -86,7 +86,8 @@ class AttentionRewriter:
         narrows = site.dtype != example(site.result).dtype
         needs_state = site.sinks or site.lse or site.maxima or site.wipes_nan
         is_plain = site.normalises and not site.pages and not forward_mode.is_inside(site.result)
-        return is_plain and not (needs_state or redraws or narrows)
+        converts = any(site.dtype_of(x) != site.dtype for x in (site.key, site.value))
+        return is_plain and not (needs_state or redraws or narrows or converts)
 
     def _attend(
         self, site: Site, inputs: Inputs, token_major: bool

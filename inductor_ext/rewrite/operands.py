@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from inductor_ext.match import axes
-from inductor_ext.match.axes import Dim
-from inductor_ext.match.operands import Operand
+from inductor_ext.match.axes import Dim, Layout
+from inductor_ext.match.operands import Cut, Operand
 from inductor_ext.match.site import Site
 from inductor_ext.rewrite.layouts import rearrange
 from inductor_ext.rewrite.tables import Inputs
@@ -19,10 +19,12 @@ def operands_of(site: Site, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Ten
 
     def arranged(operand: Operand, *dims: Dim) -> Tensor:
         x, layout = inputs.fetch(operand.read, operand.dtype), operand.layout
+        for cut in operand.cuts:
+            x, layout = _taken(cut, x, layout)
         for axis in [axis for axis in axes.leaves(*layout) if axis in frame.pinned]:
             rest: list[Dim] = [(other,) for other in axes.leaves(*layout) if other is not axis]
             x, layout = rearrange(x, layout, [(axis,), *rest]).select(0, frame.pinned[axis]), rest
-        return rearrange(x, layout, list(dims)).to(site.dtype)
+        return rearrange(x, layout, list(dims)).to(site.dtype_of(operand))
 
     rows, columns = frame.score_dims[:3], [frame.batch, frame.heads, frame.key]
     query = arranged(site.query, *rows, frame.key_features)
@@ -45,3 +47,11 @@ def operands_of(site: Site, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Ten
     if site.sums_rows:
         return query, key, key.new_ones([*key.shape[:3], 1]), None
     return query, key, arranged(site.value, *columns, frame.value_features), None
+
+
+def _taken(cut: Cut, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    rest: Layout = [(axis,) for axis in axes.leaves(*layout) if axis is not cut.whole]
+    args = [0 if name == "dim" else arg for name, arg in cut.step.args.items()]
+    parts = cut.step.op(rearrange(x, layout, [(cut.whole,), *rest]), *args[1:])
+    x = parts if isinstance(parts, Tensor) else parts[cut.output]
+    return x, [cut.part, *rest] if x.dim() > len(rest) else rest
