@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 
-from inductor_ext.match import axes
+from inductor_ext.match import axes, caches
 from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.indexing import Follower
@@ -32,6 +32,7 @@ class _TableFollower(Follower):
 def finish(reader: Reader, captures: Captures, site: Site) -> Site:
     """The site with its axes assigned. It reads pages in place if one table gathers both keys and
     values."""
+    site = caches.fold_scales(reader, captures, site)
     if site.key.gather and site.value.gather and not site.addends:
         with contextlib.suppress(Unsupported):  # then the gathered tensors serve
             site = _paged(reader, captures, site)
@@ -43,7 +44,7 @@ def _paged(reader: Reader, captures: Captures, site: Site) -> Site:
     features = frame.key_features + frame.value_features
     follower = _TableFollower(reader, captures, features, frame.key, training)
     sources = [_source_of(follower, x) for x in (site.key, site.value)]
-    if any(example(x.read.node).dtype != site.dtype for x in sources):
+    if any(example(x.read.node).dtype != site.dtype_of(x) for x in sources):
         raise Unsupported("pages that would all be converted")
     held = [axes.leaves(*x.layout) for x in sources]
     picked = axes.read_by(*(axis.position for each in held for axis in each if axis.position))
