@@ -1,4 +1,4 @@
-"""Quantised weights, from the call to the launch."""
+"""Quantised weights and caches, from the call to the launch."""
 
 import pytest
 import torch
@@ -36,3 +36,23 @@ def test_a_layer_with_its_epilogue_is_one_launch_and_no_copy(dtype):
 def test_a_card_without_triton_runs_it_in_pytorch():
     x, w = empty(2, 64, dtype=torch.float16, device=T4), empty(64, 8, dtype=torch.int8, device=T4)
     assert "ours" not in kinds(torch_tiles.plane_vec_matmul, x, w, scales=x[0, :8])
+
+
+@pytest.mark.parametrize("rows", [1, 256])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_attention_is_one_launch_and_copies_no_cache(rows, dtype):
+    def by_hand(query, key, value, k_scale, v_scale):
+        key, value = (x.to(query.dtype) * s for x, s in ((key, k_scale), (value, v_scale)))
+        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+
+    def op(query, key, value, k_scale, v_scale):
+        return torch_tiles.attention(
+            query, key, value, enable_gqa=True, k_scale=k_scale, v_scale=v_scale
+        )
+
+    cache = [empty(16, 8, 8192, 128, dtype=dtype) for _ in range(2)]
+    args = empty(16, 16, rows, 128), *cache, empty(16, 8, 8192, 1), empty(8, 1, 1)
+    for function in (op, torch.compile(by_hand, backend="tiles", fullgraph=True)):
+        function(*args)
+        assert kinds(function, *args) == ["ours"]
+        assert peak_bytes(function, *args) < cache[0].nbytes // 4

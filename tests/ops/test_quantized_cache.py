@@ -15,14 +15,21 @@ from tests.helpers import (
     plain_attention,
     randn,
 )
+from tests.patterns.harness import assert_same
 
 pytestmark = pytest.mark.usefixtures("route")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-# Each is a compilation of the CPU's loops, so the tests share a few.
-INT8 = torch.bfloat16, torch.int8, torch.int8
-MIXED = torch.float16, E4M3, torch.int8
-WIDE = torch.float32, torch.float32, E4M3
-FORMATS = pytest.mark.parametrize("dtypes", [INT8, MIXED], ids=["int8", "mixed"])
+# The dtypes of query, key and value. The CPU's loops are slow to compile, so they get one set.
+USUAL = torch.bfloat16, torch.int8, E4M3
+FLOAT16 = torch.float16, E4M3, torch.int8
+FORMATS = pytest.mark.parametrize(
+    "dtypes",
+    [
+        pytest.param(USUAL, id="bfloat16"),
+        pytest.param(FLOAT16, id="float16", marks=pytest.mark.triton),
+        pytest.param((torch.float32, E5M2, torch.float32), id="float32", marks=pytest.mark.triton),
+    ],
+)
 ROWS = pytest.mark.parametrize("rows", [2, 20])
 
 
@@ -64,21 +71,23 @@ def test_scales(rows, dtypes, shared):
     check(query, *stored, is_causal=True, query_offset=120)
 
 
-def test_only_the_values_and_every_other_option():
+def test_every_other_option():
     options = dict(window=(200, 0), query_offset=290, softcap=5.0, sinks=randn(4))
-    check(randn(1, 4, 1, 24), *cache(WIDE, 1, 1, 300), attn_mask=randn(300), **options)
+    query = randn(1, 4, 1, 24, dtype=torch.bfloat16)
+    check(query, *cache(USUAL, 1, 1, 300), attn_mask=randn(300), **options)
 
 
 @ROWS
+@pytest.mark.triton
 @pytest.mark.parametrize("size", [1e-3, 1e3])
 def test_scales_past_the_range_of_float16(rows, size):
-    stored = cache(MIXED, 1, 2, 150, size_of_values=size)
+    stored = cache(FLOAT16, 1, 2, 150, size_of_values=size)
     check(randn(1, 2, rows, 24, dtype=torch.float16), *stored)
 
 
 @ROWS
 def test_strided_heads(rows):
-    stored = [(x.mT.contiguous().mT, scale.bfloat16()) for x, scale in cache(INT8, 2, 70)]
+    stored = [(x.mT.contiguous().mT, scale.bfloat16()) for x, scale in cache(USUAL, 2, 70)]
     check(randn(2, rows, 24, dtype=torch.bfloat16), *stored)
 
 
@@ -89,15 +98,15 @@ def test_other_loads(rows, size, monkeypatch):
 
     tma = attention_tiles.Tiles(64, 64, 4, 2, tma=True)
     monkeypatch.setattr(attention_tiles, "_hopper", lambda *_: tma)
-    stored = cache(MIXED, 1, 2, 150, sizes=(size, size))
+    stored = cache(FLOAT16, 1, 2, 150, sizes=(size, size))
     check(randn(1, 2, rows, size, dtype=torch.float16), *stored)
 
 
-@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
-def test_every_stored_value_is_read(dtype):
-    value = arange(256).to(torch.uint8).view(dtype).view(1, 1, 256)
-    query = randn(1, 1, 16)
-    out = tiles.attention(query, query, value, v_scale=torch.ones((), device=DEVICE))
+@ROWS
+def test_every_stored_value_is_read(rows):
+    value = arange(256).to(torch.uint8).view(E4M3).view(1, 256)
+    query, key = randn(rows, 16, dtype=torch.bfloat16), arange(16).to(torch.int8)[None]
+    out = tiles.attention(query, key, value, k_scale=torch.zeros((), device=DEVICE))[-1:].float()
     # Triton's interpreter reads the codes of NaN and infinity as numbers.
     checked = value.float().isfinite() | (not INTERPRETING)
     torch.testing.assert_close(out[checked], value.float()[checked], rtol=0, atol=0, equal_nan=True)
@@ -108,7 +117,7 @@ def test_every_stored_value_is_read(dtype):
 def test_pages_and_scales_of_unused_slots(rows, page_size, shared):
     count, used = -(-100 // page_size), torch.tensor([90, 41], device=DEVICE)
     table = torch.randperm(2 * count, device=DEVICE).view(2, count)
-    stored = cache(MIXED, 2 * count, 2, page_size, shared=shared)
+    stored = cache(USUAL, 2 * count, 2, page_size, shared=shared)
     visible = arange(count * page_size) < used.view(2, 1, 1, 1)
 
     def plain(query):
@@ -125,11 +134,11 @@ def test_pages_and_scales_of_unused_slots(rows, page_size, shared):
             k_scale=scales[0], v_scale=scales[1],
         )  # fmt: skip
 
-    assert_accurate(ours, plain, randn(2, 4, rows, 24, dtype=torch.float16))
+    assert_accurate(ours, plain, randn(2, 4, rows, 24, dtype=torch.bfloat16))
 
 
 def test_packed_sequences():
-    (key, k_scale), (value, v_scale) = stored = cache(INT8, 90, 2)
+    (key, k_scale), (value, v_scale) = stored = cache(USUAL, 90, 2)
     offsets = torch.tensor([0, 70, 90], device=DEVICE)
 
     def plain(query):
@@ -168,13 +177,13 @@ def test_derivatives_by_the_scales():
 
 @pytest.mark.reads_values
 def test_dropout_drops_what_it_would_without_scales():
-    (key, k_scale), (value, v_scale) = stored = cache(WIDE, 1, 2, 70)
-    query = randn(1, 2, 2, 24)
+    (key, k_scale), (value, v_scale) = stored = cache(USUAL, 1, 2, 70)
+    query = randn(1, 2, 2, 24, dtype=torch.bfloat16)
     torch.manual_seed(1)
     wanted = tiles.attention(query, *(dequantize(*x, query.dtype) for x in stored), dropout_p=0.5)
     torch.manual_seed(1)
     found = tiles.attention(query, key, value, dropout_p=0.5, k_scale=k_scale, v_scale=v_scale)
-    torch.testing.assert_close(found, wanted)
+    assert_same(found, wanted)
 
 
 def test_float64():
@@ -206,3 +215,26 @@ def test_bad_arguments(changes, error, cause):
     args = dict(query=randn(4, 1, 8), key=stored, value=stored, k_scale=scale, v_scale=scale)
     with pytest.raises(error, match=cause):
         tiles.attention(**args | changes, enable_gqa=True)
+
+
+@pytest.mark.parametrize("lead, key_lead", [((), ()), ((2, 3, 2), (3, 1)), ((2, 0), (2, 0))])
+def test_leading_axes(lead, key_lead):
+    (key, k_scale), (value, v_scale) = stored = cache(USUAL, *key_lead, 40)
+    assert_accurate(
+        lambda query: tiles.attention(query, key, value, k_scale=k_scale, v_scale=v_scale),
+        lambda query: plain_attention(query, *(dequantize(*x, query.dtype) for x in stored)),
+        randn(*lead, 2, 24, dtype=torch.bfloat16),
+    )
+
+
+def test_opcheck():
+    (key, k_scale), (value, v_scale) = cache(USUAL, 1, 2, 40)
+    query = randn(1, 4, 2, 24, dtype=torch.bfloat16)
+    options = None, 0.0, False, None, True, 0, None, [], None, None, False
+    torch.library.opcheck(
+        torch.ops.tiles.attention.default,
+        (query, key, value, *options),
+        dict(k_scale=k_scale, v_scale=v_scale),
+        # PyTorch's check of the schema compares the inputs with an op that takes no float8.
+        test_utils=("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"),
+    )

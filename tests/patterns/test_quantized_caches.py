@@ -105,6 +105,14 @@ def test_near_misses(name):
     assert [x.dtype for x in operands(attending(LEFT[name]), *inputs())] == [HALF] * 2
 
 
+def test_scales_that_the_model_puts_on_scores_and_probabilities():
+    def step(q, k, v, ks, vs):
+        scores = q[:, :2] @ k.to(HALF).mT * ks.mT / 6
+        return (scores.softmax(-1) * vs.mT) @ v.to(HALF)
+
+    assert [x.dtype for x in operands(step, *inputs())] == STORED
+
+
 def test_a_rounding_that_would_show_is_kept():
     function = attending(lambda x, s: (x.to(HALF) * s.to(HALF)).float())
     assert [x.dtype for x in operands(function, *inputs(dtype=torch.float32))] == [
@@ -160,8 +168,9 @@ def test_a_prefill_is_accurate():
 def test_a_step_that_writes_its_cache():
     def step(q, k, v, ks, vs, position):
         for cache, scales in ((k, ks), (v, vs)):
-            cache[:, :, position] = (q[:, :2] * 16).round().to(cache.dtype)
-            scales[:, :, position] = 1 / 16
+            # Small integers, since Triton's interpreter misrounds others to float8.
+            cache[:, :, position] = (q[:, :2] * 4).round().clamp(-16, 16).to(cache.dtype)
+            scales[:, :, position] = 1 / 4
         visible = (arange(80) <= position)[None]
         return sdpa(q, cast_and_scale(k, ks), cast_and_scale(v, vs), attn_mask=visible)
 

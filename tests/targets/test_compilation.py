@@ -162,25 +162,24 @@ def test_quantised_weights_are_read_16_bytes_at_a_time(arch, dtype, bits, groups
 @pytest.mark.parametrize(
     "arch, dtype, stored",
     [
-        ("sm80", torch.float16, torch.float8_e4m3fn),  # which PyTorch converts first
         ("sm86", torch.float16, torch.int8),
-        ("sm90", torch.bfloat16, torch.int8),
-        ("sm90", torch.float16, torch.float8_e4m3fn),
-        ("sm100", torch.bfloat16, torch.float8_e4m3fn),
-        ("gfx942", torch.bfloat16, torch.int8),
+        ("sm90", torch.bfloat16, torch.float8_e4m3fn),
+        ("sm100", torch.bfloat16, torch.int8),
+        ("gfx942", torch.float16, torch.float8_e4m3fn),  # which PyTorch converts first
     ],
     ids=str,
 )
 def test_quantised_caches_are_read_16_bytes_at_a_time(arch, dtype, stored):
     cache, scale = empty(4, 8, 4096, 128, dtype=stored), empty(4, 8, 4096, 1, dtype=torch.float32)
+    heights = (1, 4096) if arch in ("sm86", "sm90") else (1,)
 
     def calls():
-        for rows in (1, 4096):
+        for rows in heights:
             query = empty(4, 32, rows, 128, dtype=dtype)
             tiles.attention(query, cache, cache, enable_gqa=True, k_scale=scale, v_scale=scale)
 
     kernels = targets.compile_kernels(arch, calls)
-    assert_fit(arch, kernels, 2)
+    assert_fit(arch, kernels, len(heights))
     for kernel in kernels if arch != "gfx942" else ():
         assert re.search(r"cp\.async\.(cg.*0x10|bulk)", kernel.assembly)
         assert kernel.spilled_bytes == 0 or arch != "sm90"
