@@ -1,4 +1,4 @@
-"""Quantised weights: the op beside a 16-bit product, and torchao's models beside stock."""
+"""Quantised weights and caches: ours beside their 16-bit forms, and beside stock."""
 
 from __future__ import annotations
 
@@ -57,6 +57,46 @@ def product(name: str, rows: int, outputs: int, inputs: int) -> Contest:
     return Contest(contenders, copies, bytes=size)
 
 
+def cached_attention(name: str, batch: int, keys: int) -> Contest:
+    """One query for each of 32 heads, over 8 heads of keys with a scale for each token."""
+
+    def quantized() -> tuple[torch.Tensor, torch.Tensor]:
+        x = torch.randn(batch, 8, keys, 128, dtype=torch.bfloat16, device=DEVICE)
+        scale = x.abs().amax(-1, keepdim=True) / 120
+        return (x / scale).round().to(FORMATS[name][0]), scale
+
+    def dequantized(cache: Any) -> torch.Tensor:
+        return cache[0].to(torch.bfloat16) * cache[1]
+
+    def dense(query: Any, _: Any, __: Any, key: Any, value: Any) -> Any:
+        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+
+    def by_hand(query: Any, key: Any, value: Any, *_: Any) -> Any:
+        return dense(query, None, None, dequantized(key), dequantized(value))
+
+    def op(query: Any, key: Any, value: Any, *_: Any) -> Any:
+        return torch_tiles.attention(
+            query, key[0], value[0], enable_gqa=True, k_scale=key[1], v_scale=value[1]
+        )
+
+    query = torch.randn(batch, 32, 1, 128, dtype=torch.bfloat16, device=DEVICE)
+    caches = quantized(), quantized()
+    size = sum(t.nbytes for cache in caches for t in cache)
+    copies = [
+        [query, *([t.clone() for t in cache] for cache in caches), *map(dequantized, caches)]
+        for _ in range(1 + _PAST_THE_CACHES // (2 * size))
+    ]
+    ours: Any = {"tiles.kernels": "triton"}
+    contenders = {
+        "eager": by_hand,
+        "tiles": torch.compile(by_hand, backend="tiles", dynamic=False),
+        "tiles eager op": op,
+        "tiles 16-bit cache": torch.compile(dense, backend="tiles", dynamic=False, options=ours),
+        "stock": torch.compile(by_hand, dynamic=False),
+    }
+    return Contest(contenders, copies, bytes=size)
+
+
 def quantize(model: torch.nn.Module, name: str) -> None:
     from torchao import quantization as ao
 
@@ -98,6 +138,10 @@ def cases() -> Iterator[Case]:
             yield Case(
                 "quantised op", f"{name}, {rows} rows", partial(product, name, rows, 14336, 4096)
             )
+    for name in ("int8", "float8"):
+        for batch, keys in [(1, 32768), (16, 8192)] if GPU else [(1, 16384)]:
+            title = f"{name}, batch {batch}, {keys} keys"
+            yield Case("quantised caches", title, partial(cached_attention, name, batch, keys))
     if not importlib.util.find_spec("torchao"):
         return
     for name in ("int8", "int4"):
