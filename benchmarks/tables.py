@@ -67,6 +67,7 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
     )
     row["vs best peer"] = ratio(case, fastest, clock)
     row["eager op vs best peer"] = ratio(case, fastest, clock, _OP)
+    row["vs our 16-bit cache"] = ratio(case, "tiles 16-bit cache", clock)
     if clock == "device":
         peer = "stock" if "stock" in case["wall"] else "eager"
         row[f"with host: vs {peer}"] = ratio(case, peer, "wall")
@@ -80,7 +81,7 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
         row["peak MB (stock)"] = f"{case['peak_mb']['tiles']} ({case['peak_mb']['stock']})"
     if work := next((name for name in ("flops", "bytes") if case[name]), None):
         best = min(times[name]["us"] for name in ("tiles", _OP) if name in times)
-        only_reads = case["group"] == "quantised op" and "read" in ceilings
+        only_reads = case["group"] in ("quantised op", "quantised caches") and "read" in ceilings
         ceiling = ceilings[case["dtype"] if work == "flops" else "read" if only_reads else work]
         row["of ceiling"] = f"{case[work] / best * 1e6 / ceiling:.0%}"
     return row
