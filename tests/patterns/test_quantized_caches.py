@@ -151,7 +151,7 @@ def test_pages():
 
 def test_a_dynamic_length():
     def step(q, k, v, ks, vs, used):
-        return sdpa(q, *(cast_and_scale(*x)[:, :, :used] for x in ((k, ks), (v, vs))))
+        return sdpa(q[:, :2], *(cast_and_scale(*x)[:, :, :used] for x in ((k, ks), (v, vs))))
 
     assert [x.dtype for x in operands(step, *inputs(), 37, dynamic=True)] == STORED
 
