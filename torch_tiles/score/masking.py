@@ -69,6 +69,8 @@ def _zeros(e: Expr) -> Masking:
             if _is_zero(fill):
                 rest = _zeros(kept)
                 return _joined(rest.inner, Masking(visible, visible, kept, -math.inf), rest)
+    if e.op == "where" and (found := _past_threshold(e)):
+        return found
     if e.op == "mul" and not any(map(_has_infinite_fill, e.args)):
         left, right = map(_zeros, e.args)
         return _joined(left.inner * right.inner, left, right)
@@ -86,6 +88,20 @@ def _zeros(e: Expr) -> Masking:
     else:
         return _joined(e)
     return rest._replace(inner=E.rebuild(e, (rest.inner, *e.args[1:])))
+
+
+def _past_threshold(e: Expr) -> Masking | None:
+    """Of a selection by whether masked scores pass a threshold, as in ReLU. A fill passes none."""
+    condition, a, b = e.args
+    if condition.op not in ("lt", "le"):
+        return None
+    for x, threshold, taken in ((*condition.args, a), (*condition.args[::-1], b)):
+        is_near = threshold.is_const and abs(threshold.value) < -_WEAKEST / 4
+        if is_near and x.dtype.is_floating_point and (rest := masking_of(x)).hides:
+            taken = E.substitute(taken, {condition: E.TRUE if x is condition.args[0] else E.FALSE})
+            if _is_zero(taken) or _zeros(taken).visible is rest.visible:
+                return rest._replace(inner=E.substitute(e, {x: rest.inner}))
+    return None
 
 
 def _is_zero(e: Expr) -> bool:
