@@ -9,10 +9,11 @@ from torch.fx import Node
 from inductor_ext.match import axes, calls
 from inductor_ext.match.axes import Layout
 from inductor_ext.match.reader import Declined, Reader, Step, Value
-from inductor_ext.match.scores import Head
+from inductor_ext.match.scores import Head, other_uses
 from inductor_ext.match.site import Maximum, RowSums
 from inductor_ext.match.softmax import Softmax
 from inductor_ext.match.state import dependents_until, example
+from inductor_ext.match.tails import ends_of
 from torch_tiles.score.expr import wide
 
 
@@ -27,8 +28,18 @@ def row_sums(reader: Reader, softmax: Softmax, layout: Layout, result: Node) -> 
     return RowSums(lse.node, [*layout[:dim], *[()] * lse.args["keepdim"], *layout[dim + 1 :]])
 
 
-def find_maxima(reader: Reader, head: Head, softmax: Softmax, result: Node) -> Iterator[Maximum]:
-    """Those over all keys, and perhaps more, that need no gradient. Others build the scores."""
+def find_maxima(reader: Reader, head: Head, softmax: Softmax, result: Node) -> list[Maximum]:
+    """None if the scores are built for any other use. The program may compare a maximum with
+    those, and ours are rounded differently."""
+    found = dict(_maxima(reader, head, softmax, result))
+    ends = (end for use in other_uses(reader, head, softmax) for end in ends_of(reader, use))
+    return list(found.values()) if all(end in found for end in ends) else []
+
+
+def _maxima(
+    reader: Reader, head: Head, softmax: Softmax, result: Node
+) -> Iterator[tuple[Step, Maximum]]:
+    """Those over all keys, and perhaps more, that need no gradient."""
     origin, keys = softmax.logits, axes.leaves(head.layouts[softmax.logits][softmax.dim])
     while (step := origin.made_by) in head.chain and step and _keeps_values(step):
         origin = step.first
@@ -46,7 +57,7 @@ def find_maxima(reader: Reader, head: Head, softmax: Softmax, result: Node) -> I
                 dims = [d % len(layout) for d in dims]
                 covers = set(axes.leaves(keys)) <= set(axes.leaves(*(layout[d] for d in dims)))
                 if covers and _can_wait(reader, node, result):
-                    yield Maximum(node, axes.without(layout, axes.leaves(keys)), dims)
+                    yield use, Maximum(node, axes.without(layout, axes.leaves(keys)), dims)
 
 
 def _keeps_values(step: Step) -> bool:

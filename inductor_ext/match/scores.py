@@ -44,16 +44,21 @@ def find_head(reader: Reader, softmax: Softmax, result: Node, training: bool) ->
     ):
         try:
             head = _lay_out(reader, product, steps, softmax)
-            inside = {product, *head.chain, *softmax.steps, softmax.lse}
-            held = [*head.layouts, *(x for step in softmax.steps for x in step.outputs)]
-            for value in [x for x in held if not _carries_probs(x, softmax)]:
-                for use in reader.uses(value):
-                    if use not in inside and not _may_share(reader, use, softmax, result):
-                        raise Declined(f"the scores {describe_use(use)} as well")
+            for use in other_uses(reader, head, softmax):
+                if not _may_share(reader, use, softmax, result):
+                    raise Declined(f"the scores {describe_use(use)} as well")
             return head
         except Declined as declined:
             objection = objection if i else declined
     raise objection
+
+
+def other_uses(reader: Reader, head: Head, softmax: Softmax) -> list[Step | Node]:
+    """Of the scores, anywhere between the product and the probabilities."""
+    inside = {head.product, *head.chain, *softmax.steps, softmax.lse}
+    held = [*head.layouts, *(x for step in softmax.steps for x in step.outputs)]
+    scores = [x for x in held if not _carries_probs(x, softmax)]
+    return [use for x in scores for use in reader.uses(x) if use not in inside]
 
 
 def _may_share(reader: Reader, use: Step | Node, softmax: Softmax, result: Node) -> bool:
