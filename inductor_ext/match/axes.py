@@ -130,6 +130,13 @@ def forward(step: Step, layout: Layout) -> Layout | None:
     return broadcast_to(layout, step.output.shape)
 
 
+def start_of(step: Step, output: Value) -> int:
+    """Where an output of a slice or a split starts in the input."""
+    d, earlier = step.args["dim"], step.outputs[: step.outputs.index(output)]
+    start = step.args.get("start") or sum(part.shape[d] for part in earlier)
+    return torch.sym_max(start + step.first.shape[d], 0) if start < 0 else start
+
+
 def part_of(step: Step, output: Value, layout: Layout) -> tuple[Layout, Dim, int] | None:
     """Through an op that takes one of several equal parts: the part's layout, the axes that
     number the parts, and its number."""
@@ -139,8 +146,7 @@ def part_of(step: Step, output: Value, layout: Layout) -> tuple[Layout, Dim, int
         index = step.args.get("index", which)
         return [*layout[:d], *layout[d + 1 :]], layout[d], index + whole if index < 0 else index
     size, stride = output.shape[d], step.args.get("step", 1)
-    start = step.args.get("start") or sum(part.shape[d] for part in step.outputs[:which])
-    start = start + whole if start < 0 else start
+    start = start_of(step, output)
     if stride == 1:
         count, number = _quotient(whole, size), _quotient(start, size)
         split = None if count is None else regroup([layout[d]], [count, size])

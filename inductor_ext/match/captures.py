@@ -22,6 +22,7 @@ class Read(NamedTuple):
     node: Node
     reader: Node
     detached: bool = False  # no gradient comes back along this read
+    window: tuple[tuple[int, int, int], ...] = ()  # only this is read: (dim, start, length) each
 
 
 class Captures:

@@ -18,7 +18,7 @@ from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.sdpa import match_sdpa
 from inductor_ext.match.site import Site
 from inductor_ext.match.softmax import read_softmax
-from inductor_ext.match.state import example
+from inductor_ext.match.state import dependents_until, example
 from inductor_ext.match.tails import PRODUCTS, Tail, Tails, check_other_uses
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def reason_for(error: Exception) -> str:
 
 def may_be_site(node: Node) -> bool:
     has_softmax = node in calls.SDPA or node in calls.SOFTMAX or node in calls.EXP
-    return has_softmax or (node in calls.PRODUCT and _reaches_product(node, _inputs, 30))
+    return has_softmax or (node in calls.PRODUCT and reaches_product(node, _inputs, 30))
 
 
 def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[list[Site] | Unfused]:
@@ -100,7 +100,7 @@ def find_sites(graph: Graph, reader: Reader, captures: Captures) -> Iterator[lis
         for sites in sums:
             if sites[0].result not in results:
                 results.add(sites[0].result)
-                reasons.update({site.anchor: None for site in sites})
+                reasons.update({n: None for site in sites for n in _served_by(site)})
                 yield sites
     for node, why in reasons.items():
         if why and (node in calls.SDPA or _lies_between_products(node)):
@@ -134,11 +134,21 @@ def _without_softmax(reader: Reader, captures: Captures, node: Node) -> list[Sit
     return []
 
 
+def _served_by(site: Site) -> list[Node]:
+    """Its anchor, and any `exp` that was no softmax but is fused as a weight."""
+    if site.normalises or site.product is None:
+        return [site.anchor]
+    return [
+        site.anchor,
+        *(n for n in dependents_until(site.product, site.result) if n in calls.EXP),
+    ]
+
+
 def _inputs(node: Node) -> list[Node]:
     return node.all_input_nodes
 
 
-def _reaches_product(node: Node, neighbours: Callable[[Node], Iterable[Node]], steps: int) -> bool:
+def reaches_product(node: Node, neighbours: Callable[[Node], Iterable[Node]], steps: int) -> bool:
     frontier = {node}
     for _ in range(steps):
         frontier = {n for each in frontier for n in neighbours(each) if n not in calls.TOP_K}
@@ -152,6 +162,6 @@ def _lies_between_products(node: Node) -> bool:
     """Tells attention from the softmax of a classifier or a router."""
     return (
         isinstance(example(node), torch.Tensor)
-        and _reaches_product(node, _inputs, 30)
-        and _reaches_product(node, lambda n: n.users, 15)
+        and reaches_product(node, _inputs, 30)
+        and reaches_product(node, lambda n: n.users, 15)
     )

@@ -32,6 +32,7 @@ _FILLED: dict[str, Any] = {
     "scalar_tensor": "s",
 }
 _SUBSETS = {"slice", "select", "flip", "split", "split_with_sizes", "unbind", "repeat"}
+GATHERS = ("index", "index_select", "gather", "embedding")
 TRIANGLES = ("tril", "triu")
 _TAKE_VARYING_FLOATS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne"}
 
@@ -102,8 +103,8 @@ class Follower:
             self.checks = outer
 
     def _follow(self, value: Value, layout: Layout, reader: Node) -> Expr:
-        if not value.is_result and value.made_by is None and value.fake.numel() == 1:
-            return self._literal(value)
+        if (literal := value.literal) is not None:
+            return E.const(literal, E.wide(value.dtype))
         step = self.reader.source(value, reader)
         detached = value.cuts_gradient and self.training and step and self._reads_tensors(value)
         if step is None or self._depth > _FARTHEST or detached or value.fake.numel() == 0:
@@ -133,12 +134,6 @@ class Follower:
     def _reads_tensors(self, value: Value) -> bool:
         """`x.new_full(...)` has `x` for an input, but no gradient to cut."""
         return any(self.reader.uses_data(step) for step in self.reader.steps(value.node))
-
-    def _literal(self, value: Value) -> Expr:
-        if isinstance(value.fake, torch._subclasses.FakeTensor):
-            raise Unsupported("an opaque tensor")
-        with torch.utils._python_dispatch._disable_current_modes():
-            return E.const(value.fake.item(), E.wide(value.dtype))
 
     def _is_square(self, layout: Layout) -> bool:
         used = axes.read_by(*map(self._position, layout))
@@ -171,6 +166,7 @@ class Follower:
         return (self._computed_axes.setdefault(key, Axis(size, position=position)),)
 
     def _before_view(self, step: Step, value: Value, layout: Layout) -> Layout:
+        """The layout of what a view or a subset reads, with computed axes where it shifts."""
         shape = step.first.shape
         if step.name == "repeat":
             tail = layout[len(layout) - len(shape) :]
@@ -179,7 +175,7 @@ class Follower:
             ]
         if axes.is_view(step):
             found = axes.backward(step, layout)
-            return self._before_spreading(step, layout) if found is None else found
+            return self._before_reshape(step, layout) if found is None else found
         layout = list(layout)
         if step.name == "flip":
             for d in step.args["dims"]:
@@ -192,21 +188,21 @@ class Follower:
                 d, self._at(self._int(index + shape[d] if index < 0 else index), shape[d])
             )
             return layout
-        start = step.args.get("start") or sum(part.shape[d] for part in step.outputs[:which])
-        start = torch.sym_max(start + shape[d], 0) if start < 0 else start
-        position = self._position(layout[d]) * self._int(step.args.get("step", 1)) + self._int(
-            start
-        )
-        layout[d] = self._at(position, shape[d])
+        start, stride = map(self._int, (axes.start_of(step, value), step.args.get("step", 1)))
+        layout[d] = self._at(self._position(layout[d]) * stride + start, shape[d])
         return layout
 
-    def _before_spreading(self, step: Step, layout: Layout) -> Layout:
-        """Through the reshape that ends a `repeat_interleave`, by dividing each position."""
+    def _check_worth_dividing(self, step: Step) -> None:
+        """It is where the reshape ends a `repeat_interleave`, so that its source is smaller."""
         source = self.reader.source(step.first, step.node)
         while source and axes.is_copy(source):
             source = self.reader.source(source.first, source.node)
         if not source or source.name != "expand":
             raise Unsupported("a reshape that mixes axes")
+
+    def _before_reshape(self, step: Step, layout: Layout) -> Layout:
+        """Through one that merges dimensions, by dividing each position."""
+        self._check_worth_dividing(step)
         pending, found = list(step.first.shape), list[Dim]()
         for dim, size in zip(layout, step.output.shape):
             parts: list[int] = []

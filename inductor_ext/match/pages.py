@@ -9,11 +9,11 @@ import math
 
 from inductor_ext.match import axes
 from inductor_ext.match.axes import Axis, Dim, Layout
-from inductor_ext.match.captures import Captures, Read
-from inductor_ext.match.indexing import Follower
-from inductor_ext.match.operands import Operand
+from inductor_ext.match.captures import Captures
+from inductor_ext.match.indexing import GATHERS, Follower
+from inductor_ext.match.operands import Operand, trace_operand
 from inductor_ext.match.pointwise import Unsupported
-from inductor_ext.match.reader import Reader, Value
+from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.site import Frame, Pages, Site, assign_axes, with_frame
 from inductor_ext.match.state import example, traced
 from torch_tiles.score import expr as E
@@ -28,12 +28,38 @@ class _TableFollower(Follower):
         if found.depth > MAX_DEPTH // 2:
             raise Unsupported("cheaper to load than to compute")
 
+    def _check_worth_dividing(self, step: Step) -> None:
+        pass
+
+    def gather_of(self, operand: Operand) -> tuple[Step, Layout]:
+        """And its output's layout. The operand may be a part of that, if the cache holds more."""
+        if operand.gather:
+            return operand.gather
+        value, by, layout = (
+            self.reader.value(operand.read.node),
+            operand.read.reader,
+            operand.layout,
+        )
+        way = []  # laid out last, since that may split axes and add guards
+        while (step := self.reader.source(value, by)) and step.name not in GATHERS:
+            if not axes.is_view(step) and step.name not in axes.PARTS:
+                break
+            way.append((step, value))
+            value, by = step.first, step.node
+        values = [value, *(output for _, output in way)]
+        is_cut = self.training and any(x.cuts_gradient for x in values)
+        if not step or step.name not in GATHERS or is_cut:
+            raise Unsupported("no gather")
+        for view, output in way:
+            layout = self._before_view(view, output, layout)
+        return step, layout
+
 
 def finish(reader: Reader, captures: Captures, site: Site) -> Site:
     """The site with its axes assigned. It reads pages in place if one table gathers both keys and
     values."""
-    if site.key.gather and site.value.gather and not site.addends:
-        with contextlib.suppress(Unsupported):  # then the gathered tensors serve
+    if not site.addends and not site.sums_rows:
+        with contextlib.suppress(Declined, Unsupported):  # then the gathered tensors serve
             site = _paged(reader, captures, site)
     return with_frame(site, captures)
 
@@ -81,18 +107,30 @@ def _paged(reader: Reader, captures: Captures, site: Site) -> Site:
     return dataclasses.replace(site, frame=frame, key=sources[0], value=sources[1], pages=pages)
 
 
-def _source_of(follower: Follower, operand: Operand) -> Operand:
-    assert operand.gather is not None
-    step, layout = operand.gather
-    source, layout = step.first, follower.before_gather(step, layout)
-    while not source.is_result:
-        if source.made_by is None or not axes.is_copy(source.made_by):
-            raise Unsupported("pages that are made inside the gathering call")
-        source = source.made_by.first
+def _source_of(follower: _TableFollower, operand: Operand) -> Operand:
+    step, layout = follower.gather_of(operand)
+    source = trace_operand(
+        follower.reader, follower.captures, step.first, follower.before_gather(step, layout),
+        step.node, False, follower.training,
+    )  # fmt: skip
+    layout, window = list(source.layout), []
+    for d, dim in enumerate(layout):
+        if len(dim) == 1 and dim[0].position and (run := _as_run(dim[0].position)):
+            start, layout[d] = run
+            window.append((d, start, axes.size_of(layout[d])))
     held = axes.leaves(*layout)
-    if len(set(held)) < len(held) or not source.fake.numel():
+    if len(set(held)) < len(held) or not example(source.read.node).numel():
         raise Unsupported("a diagonal")
-    return operand._replace(read=Read(source.node, step.node), layout=layout)
+    return operand._replace(read=source.read._replace(window=tuple(window)), layout=layout)
+
+
+def _as_run(position: Expr) -> tuple[int, Dim] | None:
+    """If it counts along some axes from a constant: that, and the axes."""
+    if position.is_const:
+        return position.value, ()
+    if position.op == "add" and position.args[1].is_const and (run := _as_run(position.args[0])):
+        return run[0] + position.args[1].value, run[1]
+    return (0, position.value) if position.op == "axes" else None
 
 
 def _number(captures: Captures, stack: Dim) -> Expr:
@@ -115,7 +153,7 @@ def _merges(source: Operand, dim: Dim) -> bool:
 
 def _is_copied(reader: Reader, source: Operand, site: Site) -> bool:
     """Because it may be written before the fused op, or its backward, reads it."""
-    writes, (node, by, _) = reader.writes, source.read
+    writes, (node, by, *_) = reader.writes, source.read
     exposed = writes.is_callers(example(node)) or writes.is_written_after(example(node), by)
     overwritten = writes.before(node, by) != writes.before(node, site.result)
     return overwritten or (exposed and example(site.result).requires_grad)

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext.match import calls, forward_mode, modes, tracing
-from inductor_ext.match.state import example, is_plain, tensors_in
+from inductor_ext.match.state import example, is_plain, simplest, tensors_in
 from inductor_ext.match.writes import Writes
 
 aten = torch.ops.aten
@@ -57,13 +57,22 @@ class Value:
     made_by: Step | None = None
     tracked: bool = True  # made with autograd on
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.fake.shape)
+        return tuple(map(simplest, self.fake.shape))
 
     @property
     def dtype(self) -> torch.dtype:
         return self.fake.dtype
+
+    @property
+    def literal(self) -> Any:
+        """Its number, if the program wrote one out as in `torch.tensor(0.0)`."""
+        is_real = not isinstance(self.fake, torch._subclasses.FakeTensor)
+        if self.is_result or self.made_by or not is_real or self.fake.numel() != 1:
+            return None
+        with torch.utils._python_dispatch._disable_current_modes():
+            return self.fake.item()
 
     @property
     def cuts_gradient(self) -> bool:

@@ -13,6 +13,7 @@ from inductor_ext.match.indexing import Follower
 from inductor_ext.match.operands import trace_operand
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.site import Site, choose_frame
+from inductor_ext.match.sums import Sum
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
 
@@ -49,7 +50,8 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
     score = E.score(out.dtype) * (E.cast(scale, E.wide(out.dtype)) * (query.factor * key.factor))
     scores = [*lead, rows, columns]
     follower = Follower(reader, captures, rows, columns, training)
-    if args["attn_mask"] is not None:
+    total, bias = Sum(follower, step, 1.0, out.dtype), args["attn_mask"]
+    if bias is not None and not total.absorb(bias, scores, step.node, score, 1.0):
         mask = follower.operand(args["attn_mask"], scores, step.node)
         score = variants.with_mask(
             score,
@@ -61,9 +63,11 @@ def match_sdpa(reader: Reader, captures: Captures, step: Step) -> Site:
         )
     if args["is_causal"]:
         score = variants.hide(score, axes.placeholder(columns) <= axes.placeholder(rows))
-    frame = choose_frame(scores, rows, columns, features, [key, value])
+    keys = [key, *(addend.key for addend in total.addends)]
+    frame = choose_frame(scores, rows, columns, features, [*keys, value])
     site = Site(
         step.node, step.node, [*lead, rows, features[1]], frame, query, key, value, out.dtype,
-        score, dropout=float(args["dropout_p"]), nan_rows=False, checks=follower.checks,
+        score, dropout=float(args["dropout_p"]), nan_rows=False, addends=total.addends,
+        checks=follower.checks,
     )  # fmt: skip
     return pages.finish(reader, captures, site)

@@ -132,6 +132,8 @@ class _Reading:
         value, by, step = _Reading(self.reader, by).origin(x, by, any_gradient=True)
         if step and step.name in ("zeros", "zeros_like", "new_zeros"):
             return 0
+        if (literal := value.literal) is not None:
+            return literal
         return value, value.is_result and self.reader.writes.before(value.node, by)
 
     def sink_in(self, term: Any, by: Node, shift: _Shift) -> Sink | None:

@@ -65,6 +65,14 @@ class Inputs:
 
         Nothing past `extents` is needed of it.
         """
+        x = self._fetch_whole(read, dtype, extents)
+        for dim, start, length in read.window:
+            x = x.narrow(dim, start, length)
+        return x
+
+    def _fetch_whole(
+        self, read: Read, dtype: torch.dtype | None, extents: Sequence[int | None]
+    ) -> Tensor:
         writes, eager = self.reader.writes, example(read.node)
         version = writes.before(read.node, read.reader)
         overwritten = version != writes.before(read.node, self.position)
