@@ -7,6 +7,7 @@ import operator
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_ext import compat
+from inductor_ext.match.reader import Reader
 from inductor_ext.match.state import example, is_plain
 from inductor_ext.match.writes import Writes
 
@@ -50,3 +51,13 @@ def follow_in_place_ops(writes: Writes) -> None:
             latest[target] = call
             for user in [user for user in target.users if user > call]:
                 user.replace_input_with(target, call)
+
+
+def remove_unused(reader: Reader, replaced: list[Node]) -> None:
+    """What only the replaced nodes needed. In-place ops stay for functionalization to judge."""
+    while replaced:
+        node = replaced.pop()
+        unused = not node._erased and not node.users and node in reader.live
+        if unused and node not in reader.writes.writers and reader.steps(node):
+            replaced += node.all_input_nodes
+            node.graph.erase_node(node)

@@ -18,7 +18,7 @@ from torch.utils._sympy import functions as sym
 
 from inductor_ext.match import forward_mode
 from inductor_ext.match.reader import Declined
-from inductor_ext.match.state import dependents_until, example, fake_mode_of
+from inductor_ext.match.state import dependents_until, example, fake_mode_of, tensors_in
 
 ASSERT = torch.ops.aten._assert_async.msg  # the one call that is emitted for its effect alone
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -70,7 +70,7 @@ class Emitter(TorchFunctionMode):
             for key in ("stack_trace", "nn_module_stack", "custom", forward_mode.MARK)
             if key in node.meta
         }
-        fake_mode = fake_mode_of(example(node))
+        fake_mode = fake_mode_of(tensors_in([example(n) for n in (node, *node.all_input_nodes)]))
         try:
             with fake_mode, enable_python_dispatcher(), torch.set_grad_enabled(training), self:
                 yield

@@ -14,6 +14,7 @@ from inductor_ext.match.captures import Captures
 from inductor_ext.match.find import Unfused, find_sites, may_be_site, reason_for
 from inductor_ext.match.products import find_products
 from inductor_ext.match.reader import Reader
+from inductor_ext.match.site import Site
 from inductor_ext.match.state import ancestors, example
 from inductor_ext.match.writes import Writes
 from inductor_ext.options import Options
@@ -22,11 +23,17 @@ from inductor_ext.report.explicit import explicit_sites
 from inductor_ext.report.formulas import Formulas
 from inductor_ext.report.names import Names
 from inductor_ext.rewrite.attention import AttentionRewriter
-from inductor_ext.rewrite.draft import draft_of, follow_in_place_ops, respell_whole_assignments
+from inductor_ext.rewrite.draft import (
+    draft_of,
+    follow_in_place_ops,
+    remove_unused,
+    respell_whole_assignments,
+)
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.matmul import rewrite_product, suits_template
 from inductor_ext.rewrite.multihead import inline_multihead_attention
 from inductor_ext.rewrite.regions import Region, Surroundings
+from inductor_ext.rewrite.respelling import respell_around
 from inductor_ext.rewrite.subclasses import inline_quantized_products
 from inductor_ext.rewrite.tables import mark_tables
 from torch_tiles.kernels.target import target_of
@@ -119,12 +126,12 @@ def _replace_sites(graph: Graph, options: Options, scope: Scope) -> Reports:
         return list(zip(anchors, found))
 
     if any(map(may_be_site, graph.nodes)):
-        writes = Writes(graph)
-        follow_in_place_ops(writes)
-        reader = Reader(graph, writes, scope.autocasts)
-        captures = Captures(reader, compiles_head_size=lambda device: bool(target_of(device)))
+        reader, captures, found = _read(graph, scope)
+        unfused = [each.anchor for each in found if isinstance(each, Unfused)]
+        if unfused and respell_around(reader, unfused):
+            reader, captures, found = _read(graph, scope)
+        writes = reader.writes
         rewriter = AttentionRewriter(reader, captures, emitter, options, scope.checkpointed)
-        found = list(find_sites(graph, reader, captures))
         sums = [terms for terms in found if isinstance(terms, list)]
         sites = [site for terms in sums for site in terms]
         formulas = Formulas(reader, captures, scope.names)
@@ -132,7 +139,7 @@ def _replace_sites(graph: Graph, options: Options, scope: Scope) -> Reports:
         for terms in sums:
             anchors = [site.anchor for site in terms]
             reports += attempt("attention", anchors, functools.partial(rewriter.rewrite, terms))
-        _remove_unused(graph, reader, list(emitter.replaced))
+        remove_unused(reader, list(emitter.replaced))
         needed = _needed(graph, writes)
         for site, (mask, score), (_, report) in zip(sites, written, reports):
             if report.fusion:
@@ -149,17 +156,15 @@ def _replace_sites(graph: Graph, options: Options, scope: Scope) -> Reports:
     return reports
 
 
+def _read(graph: Graph, scope: Scope) -> tuple[Reader, Captures, list[list[Site] | Unfused]]:
+    writes = Writes(graph)
+    follow_in_place_ops(writes)
+    reader = Reader(graph, writes, scope.autocasts)
+    captures = Captures(reader, compiles_head_size=lambda device: bool(target_of(device)))
+    return reader, captures, list(find_sites(graph, reader, captures))
+
+
 def _needed(graph: Graph, writes: Writes) -> set[Node]:
     """For the graph's outputs, or for what it writes into its inputs."""
     stores = [call for call, x in writes.in_place.items() if writes.is_input(example(x))]
     return ancestors([graph.output_node(), *stores])
-
-
-def _remove_unused(graph: Graph, reader: Reader, replaced: list[Node]) -> None:
-    """What only the replaced nodes needed. In-place ops stay for functionalization to judge."""
-    while replaced:
-        node = replaced.pop()
-        unused = not node._erased and not node.users and node in reader.live
-        if unused and node not in reader.writes.writers and reader.steps(node):
-            replaced += node.all_input_nodes
-            graph.erase_node(node)

@@ -1,5 +1,6 @@
 """Attention beyond one softmax between two products, and programs that only look like it."""
 
+import functools
 import math
 
 import pytest
@@ -78,6 +79,15 @@ def test_sums_of_products(name):
     assert "not fused" not in found and STILL_BUILT not in found
 
 
+def test_a_product_as_the_bias_of_sdpa():
+    def f(q, k, v, r, s):
+        return F.scaled_dot_product_attention(q, k, v, r @ s.mT / 8, scale=0.5, enable_gqa=True)
+
+    q, k, v = inputs()[0], *inputs((2, 2))[1:]
+    found = outcome(f, q, k, v, randn(4, ROWS, 4, grad=True), randn(4, KEYS, 4, grad=True))
+    assert found == "score * 0.5, 2 products"
+
+
 def test_products_with_one_scale_that_varies():
     def f(q, k, v, scale):
         return (q @ k.mT * scale + q.sin() @ v.mT * scale).softmax(-1) @ v
@@ -100,6 +110,9 @@ SINKS = {
     "learned": lambda s, v, sink: plus(s, sink, top_of(s).detach()) @ v,
     "clamped": lambda s, v, sink: plus(s, 0, top_of(s).clamp(min=0)) @ v,
     "raised": lambda s, v, sink: plus(s, sink, torch.maximum(top_of(s), sink).detach()) @ v,
+    "raised to a literal": lambda s, v, sink: (
+        plus(s, 0, torch.maximum(top_of(s).detach(), torch.tensor(0.0))) @ v
+    ),
     "divided last": lambda s, v, sink: plus(s, sink, top_of(s).detach(), v),
     "padded": lambda s, v, sink: F.pad(s, (0, 1)).softmax(-1)[..., :-1] @ v,
     "padded in front": lambda s, v, sink: F.pad(s, (1, 0), value=2.0).softmax(-1)[..., 1:] @ v,
@@ -245,6 +258,25 @@ def test_a_logged_maximum(name):
     assert "not fused" not in found and (STILL_BUILT in found) == (name in BUILT_MAXIMA)
 
 
+@pytest.mark.parametrize(
+    "compare",
+    [
+        lambda s: s == top_of(s),
+        lambda s: top_of(s) == s.amax(-2, keepdim=True),
+        lambda s: (s, top_of(s)),
+    ],
+)
+def test_a_maximum_of_scores_that_are_built_is_theirs_to_the_bit(compare):
+    def f(q, k, v):
+        scores = q @ k.mT / 3
+        return scores.softmax(-1) @ v, compare(scores)
+
+    args = qkv(ROWS, KEYS, 72)
+    compiled, sites = rewritten(f)
+    torch.testing.assert_close(compiled(*args)[1], f(*args)[1], rtol=0, atol=0)
+    assert sites[0].fused
+
+
 def test_a_maximum_that_is_stored_shows_a_nan():
     def f(q, k, v, log):
         scores = logits(q, k)
@@ -270,6 +302,10 @@ def test_a_threshold_from_the_scores_themselves():
 UNNORMALISED = {
     "sigmoid": lambda q, k, v: (logits(q, k) - 2).sigmoid() @ v,
     "relu": lambda q, k, v: (q @ k.mT).relu().square() / KEYS @ v,
+    "masked relu": lambda q, k, v: logits(q, k).relu().square() @ v,
+    "softplus": lambda q, k, v: F.softplus(logits(q, k)) @ v,
+    "elu": lambda q, k, v: F.elu(logits(q, k)) @ v,
+    "exp": lambda q, k, v: logits(q, k).exp() @ v,
     "silu": lambda q, k, v: torch.einsum("bhqk,bhkd->bqhd", F.silu(q @ k.mT) * past(), v),
     "linear": lambda q, k, v: (v.mT @ (q @ k.mT).tril().mT).mT,
     "retention": lambda q, k, v: (
@@ -282,7 +318,7 @@ UNNORMALISED = {
 @cases(UNNORMALISED)
 def test_no_softmax(name):
     found = outcome(UNNORMALISED[name], *inputs())
-    is_masked = name not in ("relu", "a fill that counts")
+    is_masked = name not in ("relu", "elu", "a fill that counts")
     assert "no softmax" in found and (", no softmax where " in found) == is_masked
 
 
@@ -292,6 +328,7 @@ def test_no_softmax(name):
         lambda s, v: s @ v / s.sum(-1, keepdim=True),
         lambda s, v: s / s.detach().abs().sum(-1)[..., None].clamp(min=1) @ v,
         lambda s, v: s / (s.sum(-1, keepdim=True) + 1) @ v,
+        lambda s, v: (lambda e: e / (e.sum(-1, keepdim=True) + 1))(s.exp()) @ v,
     ],
 )
 def test_scores_that_are_divided_by_their_sums(tail):
@@ -321,6 +358,98 @@ def test_scores_that_are_assigned_whole():
         return scores.softmax(-1) @ v
 
     assert outcome(f, *inputs(), randn(6, 1, grad=True)) == "score + bias[k // 8, 0]"
+
+
+def written(index, value):
+    def write(s, bias):
+        s[index] = value(s[index], bias)
+
+    return write
+
+
+def added_in_place(s, bias):
+    s[..., 8:, -6:] += bias[0]
+    s[:, 1, :-4] -= bias[:, :1].sum()
+
+
+def changed_meanwhile(s, bias):
+    part = s[..., :6] + bias[0]
+    s.mul_(2)
+    s[..., :6] = part
+
+
+def moved(s, bias):
+    s[..., :6] = s[..., 6:12] + bias[0]
+
+
+WRITES = {
+    "a fill": written((..., slice(3, 9)), lambda part, bias: -math.inf),
+    "one column": written((..., -1), lambda part, bias: 2),
+    "a bias": written((..., slice(6)), lambda part, bias: bias[0] + part),
+    "a grid": written(
+        (slice(None), slice(None), slice(2, None), slice(12, None)),
+        lambda part, bias: (part.view(2, 4, 3, 6, 6, 6) + bias[:, None] - bias).view(part.shape),
+    ),
+    "in place": added_in_place,
+}
+OTHER_WRITES = {
+    "every other key": written((..., slice(0, 12, 2)), lambda part, bias: part + bias[0]),
+    "subtracted from": written((..., slice(6)), lambda part, bias: bias[0] - part),
+    "detached": written((..., slice(6)), lambda part, bias: part.detach() + bias[0]),
+    "transposed": written((..., slice(6), slice(6)), lambda part, bias: part.mT + bias),
+    "one row for all": written((..., slice(6)), lambda part, bias: part[:, :, :1] + bias[0]),
+    "changed meanwhile": changed_meanwhile,
+    "moved": moved,
+}
+
+
+@pytest.mark.parametrize(
+    "name, dynamic", [*((name, None) for name in WRITES | OTHER_WRITES), ("in place", True)]
+)
+def test_scores_that_are_written_through_a_slice(name, dynamic):
+    def f(q, k, v, bias):
+        scores = q @ k.mT
+        (WRITES | OTHER_WRITES)[name](scores, bias)
+        return scores.softmax(-1) @ v
+
+    found = outcome(f, *inputs(), randn(6, 6, grad=True), dynamic=dynamic)
+    assert found.startswith("not fused") == (name in OTHER_WRITES) and STILL_BUILT not in found
+
+
+def in_parts(q, *keys):
+    return torch.cat([q @ k.mT / 4 for k in keys], -1).masked_fill(~past(), -1e9).softmax(-1)
+
+
+def by_parts(p, *values):
+    parts = p.split([v.size(-2) for v in values], -1)
+    return functools.reduce(torch.add, map(torch.matmul, parts, values))
+
+
+# Each takes 16 keys that the batch shares, and 32 others.
+JOINS = {
+    "both products": lambda q, a, k, b, v: (lambda p: p[..., -32:] @ v + p[..., :16] @ b)(in_parts(q, a, k)),
+    "three parts": lambda q, a, k, b, v: by_parts(in_parts(q, a, *k.chunk(2, 2)), *v.chunk(2, 2), b),
+    "the first product": lambda q, a, k, b, v: in_parts(q, a, k) @ torch.cat([b.expand(2, -1, -1, -1), v], 2),
+}  # fmt: skip
+NO_JOINS = {
+    "two queries": lambda q, a, k, b, v: by_parts(torch.cat([q @ a.mT, q.sin() @ k.mT], -1).softmax(-1), b, v),
+    "two scales": lambda q, a, k, b, v: by_parts(torch.cat([q @ a.mT, q @ k.mT / 2], -1).softmax(-1), b, v),
+    "a detached part": lambda q, a, k, b, v: by_parts(torch.cat([q @ a.mT, (q @ k.mT).detach()], -1).softmax(-1), b, v + k),
+    "an overlap": lambda q, a, k, b, v: (lambda p: p[..., :32] @ v + p[..., :16] @ b)(in_parts(q, a, k)),
+    "a difference": lambda q, a, k, b, v: (lambda p: p[..., :16] @ b - p[..., 16:] @ v)(in_parts(q, a, k)),
+    "a detached share": lambda q, a, k, b, v: (lambda p: p[..., :16].detach() @ b + p[..., 16:] @ v)(in_parts(q, a, k)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "name, dynamic", [*((name, None) for name in JOINS | NO_JOINS), ("three parts", True)]
+)
+def test_keys_in_parts(name, dynamic):
+    q, k, v = qkv(ROWS, 32, 8, (2, 4), grad=True)
+    a, b = (randn(4, 16, 8, grad=True) for _ in "kv")
+    found = outcome((JOINS | NO_JOINS)[name], q, a, k, b, v, dynamic=dynamic)
+    assert found.startswith("score * 0.25" if name in JOINS else "not fused")
+    assert STILL_BUILT not in found
 
 
 def test_dropout_without_a_softmax():
@@ -377,6 +506,11 @@ GATHERS = {
         x.view(2, 4, 6, 8, 8).gather(2, ((table[:, None] + arange(4)[:, None]) % 6)[..., None, None].expand(-1, -1, -1, 8, 8))
         .flatten(2, 3)
     ),
+    "taken along": lambda x, table: (
+        torch.take_along_dim(x.view(2, 4, 6, 8, 8), (table % 6)[:, None, :, None, None], 2).flatten(2, 3)
+    ),
+    "cut to length": lambda x, table: by_token(x[table.repeat(1, 2)])[:, :, 3 : 3 + KEYS],
+    "part of each page": lambda x, table: by_token(x[table.repeat(1, 2)][:, :, 4:]),
     "indexed blocks": lambda x, table: (
         x.view(2, 4, 6, 8, 8)[arange(2)[:, None, None], arange(4)[:, None], table[:, None] % 6].flatten(2, 3)
     ),
@@ -395,6 +529,33 @@ def test_gathered_keys_are_read_in_place(name):
         return logits(q, k).softmax(-1) @ v
 
     assert outcome(f, *paged_inputs()) == "score * 0.25, paged where k <= q"
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda x: x.unbind(3),
+        lambda x: x[:, :, :, 1].chunk(2, 3),
+        lambda x: (x[:, :, :, 0], x[:, :, :, 0, :, 2:7]),
+    ],
+)
+def test_one_cache_for_keys_and_values(split):
+    def f(q, cache, table):
+        k, v = map(by_token, split(cache[table]))
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    q, _, _, table = paged_inputs(grad=False)
+    assert "paged" in outcome(f, q, randn(12, 8, 2, 2, 8), table)
+
+
+def test_each_block_of_queries_gathers_its_own_blocks_of_keys():
+    def f(q, k, v, chosen):
+        index = chosen[..., None, None].expand(-1, -1, -1, -1, 16, 8)
+        blocks = (x.view(2, 4, 1, 3, 16, 8).expand(-1, -1, 2, -1, -1, -1) for x in (k, v))
+        k, v = (x.gather(3, index).flatten(3, 4) for x in blocks)
+        return (q.view(2, 4, 2, 10, 8) @ k.mT).softmax(-1) @ v
+
+    assert outcome(f, *inputs(), torch.randint(3, (2, 4, 2, 2), device=DEVICE)) == "score, paged"
 
 
 @pytest.mark.parametrize(
@@ -461,6 +622,15 @@ def test_block_tables_are_not_spread_out(name, dynamic):
 
     found = outcome(f, *qkv(48, 48, 8), coin(2, 2, 3, 3), dynamic=dynamic)
     assert "[b, h, q // 1" in found and "k // 1" in found
+
+
+def test_blocks_of_a_dynamic_length():
+    def f(q, k, v):
+        gate = q.unflatten(2, (-1, 16)).mean(3) @ k.unflatten(2, (-1, 16)).mean(3).mT
+        visible = BLOCKS["repeated"](gate >= gate.mean(-1, keepdim=True), None)
+        return (q @ k.mT).masked_fill(~visible, -math.inf).softmax(-1) @ v
+
+    assert "q // 16, k // 16]" in outcome(f, *qkv(48, 48, 8), dynamic=True)
 
 
 def test_all_kinds_through_inductor():
