@@ -141,7 +141,7 @@ def test_products(name):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    "stage", ["draft_of", "inline_multihead_attention", "Writes", "find_sites", "_remove_unused"]
+    "stage", ["draft_of", "inline_multihead_attention", "Writes", "find_sites", "remove_unused"]
 )
 def test_a_fault_at_any_stage_leaves_the_graph_as_it_came(stage, monkeypatch, caplog):
     monkeypatch.setattr(f"inductor_ext.rewrite.graph.{stage}", lambda *_: 1 / 0)
