@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +57,17 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Fake tensors log each call that fails as an error, and here that is an expected answer."""
+    log = logging.getLogger(torch._subclasses.FakeTensor.__module__)
+    disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = disabled
+
+
 def can_trace(node: Node) -> bool:
     function, inputs = calls.callee(node), [example(n) for n in node.all_input_nodes]
     if function is None or isinstance(function, torch._ops.HigherOrderOperator):
@@ -99,7 +112,7 @@ def trace(node: Node, autocasts: Autocasts = (), with_autograd: bool = False) ->
     with fake_mode, enable_python_dispatcher(), torch.enable_grad(), no_new_symbols():
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), stand_in)
         try:
-            with autocasting(autocasts), recorder:
+            with autocasting(autocasts), _quietly(), recorder:
                 result = calls.callee(node)(*args, **kwargs)
         except Exception:
             return Trace(stand_ins, recorder.dispatches, None, False)

@@ -1,5 +1,6 @@
 """Calls are known by what they are, and a graph changes only where a site is replaced."""
 
+import logging
 import operator
 
 import pytest
@@ -194,3 +195,16 @@ def test_autocast_around_the_call_and_switched_off_inside():
 
     with torch.autocast(DEVICE, torch.bfloat16):
         assert fused(f, *qkv(6, 6, 8)) == [True, True]
+
+
+@pytest.mark.cpu
+def test_a_call_that_needs_autocast_logs_no_error(caplog, monkeypatch):
+    def f(q, k, v):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (q @ k.mT).softmax(-1) @ v
+
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    compiled, sites = rewritten(f)
+    compiled(*qkv(20, 20, 8))
+    assert sites[0].fused and not [r for r in caplog.records if r.levelno >= logging.ERROR]
