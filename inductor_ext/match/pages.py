@@ -113,6 +113,8 @@ def _source_of(follower: _TableFollower, operand: Operand) -> Operand:
         follower.reader, follower.captures, step.first, follower.before_gather(step, layout),
         step.node, False, follower.training,
     )  # fmt: skip
+    if source.dtype != step.first.dtype:
+        raise Unsupported("pages that are rounded before the gather")
     layout, window = list(source.layout), []
     for d, dim in enumerate(layout):
         if len(dim) == 1 and dim[0].position and (run := _as_run(dim[0].position)):

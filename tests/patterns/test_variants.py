@@ -565,6 +565,7 @@ def test_each_block_of_queries_gathers_its_own_blocks_of_keys():
         lambda k, v, table: (k[table].sin(), v[table]),
         lambda k, v, table: (k[table], (table.add_(1).remainder_(12), v[table])[1]),
         lambda k, v, table: (k.half()[table].float(), v[table]),
+        lambda k, v, table: (x[:1].expand_as(x).half().float()[table] for x in (k, v)),
         lambda k, v, table: (
             x.view(2, 6, 8, 4, 8)[..., table[0, :1].expand(8) % 8] for x in (k, v)
         ),
