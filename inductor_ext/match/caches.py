@@ -101,8 +101,7 @@ class _CacheFollower(Follower):
         if not is_readable(value.dtype, value.fake.device):
             raise Unsupported("a dtype that this card can't read")
         found = trace_operand(self.reader, self.captures, value, layout, by, False, False)
-        gather = None if cuts else found.gather
-        return found._replace(factor=operand.factor, gather=gather, cuts=cuts[::-1]), scale
+        return found._replace(factor=operand.factor, cuts=cuts[::-1]), scale
 
     def _before(self, step: Step, value: Value, layout: Layout, cuts: list[Cut]) -> Layout:
         """Through a view, or a slice, which is noted in `cuts`."""

@@ -137,16 +137,29 @@ def test_a_cache_that_is_cleared_before_the_product():
     assert [x.dtype for x in operands(step, q, k, v, *scales)] == STORED
 
 
-def test_pages():
+@pytest.mark.parametrize("used", [60, 50])
+def test_pages(used):
     def step(q, k, v, ks, vs, table):
         def gathered(x):
             return x.view(8, 2, 20, -1)[table].transpose(1, 2).flatten(2, 3)
 
-        return sdpa(q, *(cast_and_scale(*map(gathered, x)) for x in ((k, ks), (v, vs))))
+        caches = (cast_and_scale(*map(gathered, x)) for x in ((k, ks), (v, vs)))
+        return sdpa(q, *(x[:, :, :used] for x in caches))
 
     table = torch.tensor([[5, 0, 2], [7, 5, 1]], device=DEVICE)
     found = operands(step, *inputs(), table)
-    assert [(x.dtype, x.shape) for x in found] == [(kind, (8, 2, 20, 32)) for kind in STORED]
+    assert [x.dtype for x in found] == STORED
+    assert all(x.numel() == 8 * 2 * 20 * 32 for x in found), "pages were gathered"
+
+
+def test_keys_and_values_that_share_their_pages():
+    def step(q, k, v, ks, vs, table):
+        both = k.view(4, 2, 2, 20, 32)[table].to(HALF) * 0.02
+        keys, values = (x.transpose(1, 2).flatten(2, 3) for x in both.unbind(2))
+        return sdpa(q, keys, values.to(E4M3).to(HALF))
+
+    table = torch.tensor([[3, 0], [1, 3]], device=DEVICE)
+    assert [x.dtype for x in operands(step, *inputs(), table)] == STORED
 
 
 def test_a_dynamic_length():
