@@ -48,7 +48,8 @@ class AttentionRewriter:
         """The sites of one result, which is their sum."""
         result, eager = terms[0].result, example(terms[0].result)
         saved = Saved(self.reader, result) if forward_mode.records_gradient(result) else None
-        outs, fusions, states = [], [], []
+        outs, fusions = [], []
+        states: list[tuple[Node, Tensor]] = []
         with self.emitter.before(result, eager.requires_grad):
             for site in terms:
                 frame = site.frame
@@ -85,7 +86,8 @@ class AttentionRewriter:
         narrows = site.dtype != example(site.result).dtype
         needs_state = site.sinks or site.lse or site.maxima or site.wipes_nan
         is_plain = site.normalises and not site.pages and not forward_mode.is_inside(site.result)
-        return is_plain and not (needs_state or redraws or narrows)
+        converts = any(site.dtype_of(x) != site.dtype for x in (site.key, site.value))
+        return is_plain and not (needs_state or redraws or narrows or converts)
 
     def _attend(
         self, site: Site, inputs: Inputs, token_major: bool
