@@ -1,7 +1,8 @@
 # Each target but `gpu` sets up its environment first.
-# TORCH picks a version, as in TORCH='torch==2.11.*'.
+# TORCH and BASE_PYTHON pick versions, as in TORCH='torch==2.11.*' BASE_PYTHON=python3.14.
 VENV ?= .venv
 TORCH ?= torch
+BASE_PYTHON ?= python3
 PYTHON = $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
@@ -33,7 +34,7 @@ gpu:
 	PYTHON=$(or $(wildcard $(PYTHON)),python3) benchmarks/gpu.sh build/gpu $(STEPS)
 
 $(VENV)/.ready: pyproject.toml
-	python3 -m venv $(VENV)
+	$(BASE_PYTHON) -m venv $(VENV)
 	$(PYTHON) -m pip install -q uv
 	UV_NATIVE_TLS=1 $(VENV)/bin/uv pip install -q -p $(PYTHON) -e '.[test,lint]' '$(TORCH)'
 	touch $@

@@ -32,7 +32,7 @@ in_time() { timeout -s INT -k 10 "$seconds" "$@"; }
 
 run_tests() {
     in_time "$python" -m pytest -v -n auto --maxprocesses 15 --dist worksteal --tb=short \
-        --continue-on-collection-errors -p no:cacheprovider -k "${TESTS:-}" "$@"
+        --continue-on-collection-errors -p no:cacheprovider -p benchmarks.failures -k "${TESTS:-}" "$@"
 }
 
 run_benchmarks() {

@@ -211,6 +211,12 @@ def test_auto_picks_among_kernels_that_are_all_right(mode):
 
 
 @pytest.mark.gpu
+def test_a_vast_scale_survives_fused_multiply_add():
+    scores = randn(9, 64)
+    assert_same([torch_tiles.softmax(scores, scale=3e10)], [(scores * 3e10).softmax(-1)])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("fill", [-1e9, -1e30, torch.finfo(torch.bfloat16).min])
 def test_a_fill_survives_fused_multiply_add(fill):
     def f(q, k, v, keep):

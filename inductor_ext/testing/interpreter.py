@@ -83,7 +83,7 @@ def _repair_launches(interpreter: Any) -> None:
 
 
 def _provide_nvidias_instructions(interpreter: Any) -> None:
-    """Float32 products in bfloat16 parts, and the two that our kernels write in PTX."""
+    """Float32 products in bfloat16 parts, and the three that our kernels write in PTX."""
     import triton.language as tl
 
     def inline_ptx(self: Any, text: str, constraints: str, values: Any, *_: Any) -> Any:
@@ -91,6 +91,8 @@ def _provide_nvidias_instructions(interpreter: Any) -> None:
             bits = np.tanh(values[0].data).view(np.uint32) + np.uint32(1 << 12)
             coarse = (bits & np.uint32(0xFFFFE000)).view(np.float32)
             data, dtype = np.where(np.isnan(values[0].data), np.float32("nan"), coarse), tl.float32
+        elif text.startswith("mul.rn"):
+            data, dtype = values[0].data * values[1].data, tl.float32
         elif "ld.global" in text:
             dtype = tl.int32 if constraints.startswith("=r") else tl.int16
             addresses, wanted = values[0].data.astype(np.uint64), values[1].data != 0

@@ -86,6 +86,8 @@ ON_INTEGERS = {
             "truncating": functools.partial(torch.div, rounding_mode="trunc"),
         }.items()
     },
+    "shifts": lambda x, y: (x >> 2) + (y << 3),
+    "shifts by name": lambda x, y: torch.bitwise_right_shift(x, 1) - torch.bitwise_left_shift(y, 1),
     "narrowing": lambda x, y: x.to(torch.int8),
     "a wide number": lambda x, y: (x + 100 + 100) // 3,
 }

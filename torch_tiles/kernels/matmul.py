@@ -75,7 +75,7 @@ def plan_matmul(
         per_byte, lane = 2 if nibbles else 1, 1
         if tiles.rows == 1 and problem.along_k:
             lane = min(VECTOR_BYTES // w.dtype.itemsize, tiles.depth // per_byte)
-        parts = {"value": (value,), "factor": (factor,)}
+        parts: dict[str, tuple[Expr, ...]] = {"value": (value,), "factor": (factor,)}
         if lane > 1 and group % (lane * per_byte) == 0 and (split := _scaled(value)):
             parts["value"], parts["group scale"] = split[:1], split[1:]
         generated = generate(tuple(parts.items()))

@@ -42,10 +42,16 @@ def candidates(target: Target, p: Problem, splits: int | None) -> list[Tiles]:
 def _preferred(target: Target, p: Problem) -> Tiles:
     """Measured on an H100 with `benchmarks.tune`; smaller GPUs get shorter pipelines."""
     tiles = _by_lanes(p) if p.height == 1 else _fitted(_by_matrix_units(target, p), target, p)
+    # These wait on their own arithmetic, which other programs on the same processor can hide.
+    shares = p.height == 1 or _converts_few_rows(p)
+    runs = target.processors * (4 if shares else 1) // _boxes(tiles, p)
+    runs = min(runs, p.length // (4 * tiles.depth), 4 if shares and p.height > 1 else 32)
     # A relay costs a few microseconds, so it must at least triple the programs at work.
-    runs = target.processors * (4 if p.height == 1 else 1) // _boxes(tiles, p)
-    runs = min(runs, p.length // (4 * tiles.depth), 32)
-    return tiles._replace(runs=runs if runs > 2 or (runs == 2 and p.height == 1) else 1)
+    return tiles._replace(runs=runs if runs > 2 or (runs == 2 and shares) else 1)
+
+
+def _converts_few_rows(p: Problem) -> bool:
+    return p.weight_bits < 16 and p.height <= 16 and p.along_k
 
 
 def _boxes(tiles: Tiles, p: Problem) -> int:
@@ -56,8 +62,12 @@ def _by_lanes(p: Problem) -> Tiles:
     narrower = max(16 // p.weight_bits, 1)  # so that each thread still loads 16 bytes at once
     if not p.along_k:
         return Tiles(1, 64 * min(narrower, 2), 128, 1, stages=1)
-    depth = max(min(1024, power_of_two(p.length)), narrower)
-    return Tiles(1, 1024 * narrower // depth, depth, 1, stages=1)
+    if narrower == 1:
+        depth = min(1024, power_of_two(p.length))
+        return Tiles(1, 1024 // depth, depth, 1, stages=1)
+    # Several columns share each load of the input, which would outweigh a column's own bytes.
+    depth = max(min(512 * narrower, power_of_two(p.length)), narrower)
+    return Tiles(1, 2 * narrower, depth, 1, warps=2, stages=1)
 
 
 def _by_matrix_units(target: Target, p: Problem) -> Tiles:
@@ -66,6 +76,8 @@ def _by_matrix_units(target: Target, p: Problem) -> Tiles:
         shapes = [(64, 64, 128), (64, 32, 128), (32, 32, 256)]
         sizes = [Tiles(*shape, 1) for shape in shapes if shape[0] < 2 * p.height]
         return next((t for t in sizes if _boxes(t, p) >= fewest), Tiles(16, 32, 256, 1))
+    if _converts_few_rows(p):
+        return Tiles(16, 64, 128, 1, stages=3)
     columns = p.matrices * p.width
     if columns < 16 * target.processors:
         return Tiles(16, 32, 256, 1, stages=5)

@@ -37,7 +37,7 @@ def plan_softmax(
 ) -> None:
     """Whole rows for one output; a step from the state in `rest` for (probs, m, l, alpha)."""
     probs, *new_state = outputs
-    generated = generate((("masked", (parse(program).score,)),))
+    generated = generate((("masked", (parse(program).score,)),), plan.target.generation > 0)
     *lead, height, length = scores.sizes
     given = Given(captures, sizes, generated.numbers, (height, length))
     settings, warps = choose_rows(scores)

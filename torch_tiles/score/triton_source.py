@@ -38,9 +38,14 @@ def generate(
         roots = tuple(map(E.without_narrow, roots))
         names: dict[Expr, str] = {}
         lines.append(f"    {'elif' if lines else 'if'} PART == {part!r}:")
+        rounded = _last_products(roots[0]) if nvidia and part in ("inner", "masked") else ()
         for e in E.walk(*roots):
             fast = nvidia and half and "score" in e.reads and e.dtype == torch.float32
-            code = _code(e, [names[arg] for arg in e.args], numbers, nvidia, fast)
+            args = [names[arg] for arg in e.args]
+            if e in rounded:
+                code = f"pointwise.rounded_product({', '.join(args)})"
+            else:
+                code = _code(e, args, numbers, nvidia, fast)
             names[e] = f"v{len(names)}"
             lines.append(f"        {names[e]} = {code}")
         lines.append(f"        result = ({''.join(f'{names[root]}, ' for root in roots)})")
@@ -48,6 +53,18 @@ def generate(
     name = "program_" + hashlib.sha256(body.encode()).hexdigest()[:12]
     header = f"@triton.jit\ndef {name}(PART: tl.constexpr, at, given, score, upstream):\n"
     return Generated(name, header + body + "\n", tuple(e.value for e in numbers))
+
+
+def _last_products(score: Expr) -> set[Expr]:
+    """The products that a score ends in.
+
+    Contracted with the subtraction of its row's maximum, the largest would not cancel.
+    """
+    last = {score}
+    for e in reversed(list(E.walk(score))):
+        if e in last and e.op in ("where", "cast"):
+            last.update(e.args)
+    return {e for e in last if e.op == "mul" and e.dtype == torch.float32 and "score" in e.reads}
 
 
 def is_scattered(load: Expr) -> bool:

@@ -24,6 +24,15 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A float32 product that NVIDIA's compiler can't contract with a sum that follows."""
+    a, b = tl.broadcast(a, b)
+    return tl.inline_asm_elementwise(
+        "mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1
+    )
+
+
+@triton.jit
 def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     a, b = tl.broadcast(a, b)
     return libdevice.pow(a, b)
