@@ -3,7 +3,7 @@
 #   [PYTHON=python3] [LIMIT=570] benchmarks/gpu.sh [FOLDER [STEP ...]]
 # Steps run one at a time, the most telling first, and write to FOLDER as they go. Each has a share
 # of LIMIT seconds, and gets what the steps before it left. TESTS and CASES narrow them, as
-# pytest's -k and as a benchmark's filter.
+# pytest's -k and as the benchmark's filters, with `;` between them.
 set -u
 out=$(realpath -m "${1:-build/gpu}") && shift $(($# > 0))
 cd "$(dirname "$0")/.."
@@ -36,7 +36,8 @@ run_tests() {
 }
 
 run_benchmarks() {
-    in_time "$python" -m benchmarks --quick --part "$1" --output "$out/$step.json" ${CASES:+"$CASES"}
+    IFS=';' read -ra cases <<< "${CASES:-}"
+    in_time "$python" -m benchmarks --quick --part "$1" --output "$out/$step.json" "${cases[@]}"
 }
 
 sanitize() {  # without the caching allocator, which would hide reads past a tensor's end
