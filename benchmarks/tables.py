@@ -19,6 +19,11 @@ _PEERS = (
     "keep",
 )
 _OP = "tiles eager op"
+_OUR_OTHER_FORMS = {
+    "tiles 16-bit cache": "vs our 16-bit cache",
+    "our op, contiguous": "vs our contiguous cache",
+    "our op, forward alone": "vs our forward alone",
+}
 
 
 def ratio(case: dict[str, Any], peer: str, clock: str, ours: str = "tiles") -> float | None:
@@ -67,7 +72,7 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
     )
     row["vs best peer"] = ratio(case, fastest, clock)
     row["eager op vs best peer"] = ratio(case, fastest, clock, _OP)
-    row["vs our 16-bit cache"] = ratio(case, "tiles 16-bit cache", clock)
+    row |= {title: ratio(case, name, clock) for name, title in _OUR_OTHER_FORMS.items()}
     if clock == "device":
         peer = "stock" if "stock" in case["wall"] else "eager"
         row[f"with host: vs {peer}"] = ratio(case, peer, "wall")

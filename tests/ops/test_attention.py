@@ -169,6 +169,18 @@ def test_a_single_key_gives_queries_and_keys_no_gradient(dtype):
     assert not any(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.parametrize("rows", [2, 200])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_vast_scores_choose_one_key(dtype, rows):
+    query, key, value = qkv(rows, 300, 24, (1, 1), dtype=dtype)
+    query[:, :, 1::2] *= 1e4
+    key, value = key * 1e4, value.requires_grad_()
+    attend = partial(attention, is_causal=True, query_offset=150, scale=70.0)
+    exact = partial(plain_attention, query.double(), key.double(), **attend.keywords)
+    wanted = observe(lambda v: exact(v.double()).to(dtype), [value])
+    torch.testing.assert_close(observe(partial(attend, query, key), [value]), wanted)
+
+
 @pytest.mark.once
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("keys", [380, 1100, 2100])

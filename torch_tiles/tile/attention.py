@@ -22,7 +22,8 @@ from torch_tiles.tile.views import At, Given, View
 # How a loop treats its tiles.
 FULL = tl.constexpr(0)  # no mask reaches them
 PARTIAL = tl.constexpr(1)
-DEAD = tl.constexpr(2)  # only dead rows take part: they share their weight among hidden keys
+# Only dead rows take part: those that share their weight among hidden keys, or have vast scores.
+DEAD = tl.constexpr(2)
 
 
 @dataclass(frozen=True)
@@ -231,10 +232,14 @@ def attention(
     if S.split:
         own = box * S.slices + slice_id(S)
         state, real = _fold_runs(state, real, relayed[0], relayed[1].data, own, run, S)
-    if S.revisit:
-        dead = real & (state[1] <= dead_below)
+    if S.revisit or S.scaled:
+        filled = state[1] <= dead_below
+        dead = filled & S.revisit
         if len(sinks) > 0:
             dead &= views.read(sinks[0], (b, h, q)) <= dead_below
+        if S.scaled:
+            dead |= softmax.is_vast(state[1]) & ~filled
+        dead &= real
         state = (
             tl.where(dead[:, None], 0.0, state[0]),
             tl.where(dead, nothing, state[1]),

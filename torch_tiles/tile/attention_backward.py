@@ -21,7 +21,7 @@ from torch_tiles.tile.heads import (
     row_products,
     slice_id,
 )
-from torch_tiles.tile.softmax import LOG2E
+from torch_tiles.tile.softmax import LOG2E, is_vast
 from torch_tiles.tile.table_gradient import leave_tile_sums
 from torch_tiles.tile.views import At, Given, View
 
@@ -196,6 +196,8 @@ def _band_gradient(
         delta -= views.read(row_state[2], (b, h, rows.q)) * l
     terms = _only(Terms(m, 1.0 / l, m * LOG2E + tl.log2(l), delta), counted)
     dead = counted & ((m <= dead_below) | (l != l)) & S.revisit  # a NaN reaches hidden keys too
+    if S.scaled:
+        dead |= counted & is_vast(m)
     for i in tl.static_range(4):
         views.write(row_terms, (b, h, i, rows.q), _only(terms, ~dead)[i], True)
         views.write(row_terms, (b, h, 4 + i, rows.q), _only(terms, dead)[i], True)
@@ -205,7 +207,7 @@ def _band_gradient(
     )
     context = (queries, upstream, terms, matrices, rows, band, slot, entries, tables, factor, given)
     acc = tl.zeros([S.queries, S.key_width], tl.float32)
-    if S.revisit:  # a band with a dead row visits every tile instead
+    if S.revisit or S.scaled:  # a band with a dead row visits every tile instead
         any_dead = tl.max(dead.to(tl.int32))
         views.write(dead_bands, (b, h, band), any_dead, True)
         full, partial = mask.unless(any_dead, full), mask.unless(any_dead, partial)
@@ -324,7 +326,7 @@ def key_value_gradients(
             accs = _sum_over_queries(accs, context, full, program, S, FULL)
         if S.partial:
             accs = _sum_over_queries(accs, context, partial, program, S, PARTIAL)
-        if S.revisit:
+        if S.revisit or S.scaled:
             dead = _dead_tiles(dead_bands, b, h, band_rows, query.sizes[2], S)
             accs = _sum_over_queries(accs, context, dead, program, S, DEAD)
     views.write(d_value, by_value, accs[1], True)

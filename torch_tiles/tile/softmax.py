@@ -34,6 +34,12 @@ def step_scaled(scores: tl.tensor, factor: tl.tensor, m: tl.tensor, l: tl.tensor
 
 
 @triton.jit
+def is_vast(m: tl.tensor) -> tl.tensor:
+    """Rows that `step_scaled` can't serve: the rounding of their maximum would overflow `exp2`."""
+    return (tl.abs(m) > 2**20) & (m != float("-inf"))
+
+
+@triton.jit
 def merge(
     acc: tl.tensor,
     m: tl.tensor,
