@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.case import DTYPE, GPU, HAS_BFLOAT16, Case, Contest, randn
-from inductor_ext.timing import capture
+from inductor_ext.tuning.timing import capture
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.004 if GPU else 0.03

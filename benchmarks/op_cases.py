@@ -13,7 +13,7 @@ from torch import Tensor
 
 import torch_tiles
 from benchmarks.case import DEVICE, DTYPE, GPU, Case, Contest, randn
-from inductor_ext.timing import copies_past_cache
+from inductor_ext.tuning.timing import copies_past_cache
 
 LLAMA_8B = {
     "qkv": (6144, 4096),

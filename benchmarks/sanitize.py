@@ -12,7 +12,7 @@ import torch_tiles
 from benchmarks import attention_cases
 from benchmarks.case import randn
 from torch_tiles import plans
-from torch_tiles.kernels import matmul
+from torch_tiles.triton_host import matmul
 
 a, b = randn(70, 1100), randn(1100, 90)
 folded = torch_tiles.split_k_relay(a, b, splits=12)

@@ -1,6 +1,6 @@
 """Search tile sizes on the GPU at hand: `python -m benchmarks.tune [filter ...]`.
 
-Prints each workload's fastest configurations. The planners in `torch_tiles.kernels` hold the
+Prints each workload's fastest configurations. The planners in `torch_tiles.triton_host` hold the
 choices that were made from them.
 """
 
@@ -22,13 +22,13 @@ import torch
 
 import torch_tiles
 from benchmarks.quantized_cases import FORMATS
-from inductor_ext.timing import copies_past_cache, device_microseconds
+from inductor_ext.tuning.timing import copies_past_cache, device_microseconds
 from torch_tiles import plans
-from torch_tiles.kernels import attention_tiles, eager, matmul_tiles
 from torch_tiles.ops.scored_attention import scored_attention
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
 from torch_tiles.score.program import Program
+from torch_tiles.triton_host import attention_tiles, eager, matmul_tiles
 
 
 class Workload(NamedTuple):
@@ -98,7 +98,9 @@ def quantized(name: str, rows: int, outputs: int, inputs: int) -> list[Callable[
 
 def workloads() -> Iterator[Workload]:
     def tiles(shapes: list[tuple[int, ...]], tma: tuple[bool, ...] = (False, True)) -> list[Any]:
-        return [attention_tiles.Tiles(*shape, with_tma) for shape in shapes for with_tma in tma]
+        return [
+            attention_tiles.AttentionTiles(*shape, with_tma) for shape in shapes for with_tma in tma
+        ]
 
     forward = [
         (128, 128, 8, 2),
@@ -148,14 +150,16 @@ def workloads() -> Iterator[Workload]:
         shapes = (batch, 32, rows, 128), *[(batch, 8, length, 128)] * 2
         build = partial(rotating, partial(torch_tiles.attention, enable_gqa=True), *shapes)
         found = [
-            attention_tiles.Tiles(max(16, 4 * rows), keys, 4, stages, tma, programs // (8 * batch))
+            attention_tiles.AttentionTiles(
+                max(16, 4 * rows), keys, 4, stages, tma, programs // (8 * batch)
+            )
             for keys, stages in [(32, 4), (64, 3), (64, 4), (128, 2), (128, 3)]
             for tma in (False, True)
             for programs in (128, 256, 512)
         ]
         yield Workload(f"decode {batch} {rows} {length}", build, found)
 
-    Tiles, product = matmul_tiles.Tiles, itertools.product
+    Tiles, product = matmul_tiles.MatmulTiles, itertools.product
     units = [
         Tiles(16, n, k, runs, warps, stages)
         for (n, k, warps, stages), runs in product(

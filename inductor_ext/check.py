@@ -17,8 +17,8 @@ from tabulate import tabulate
 from torch import Tensor
 
 import torch_tiles
-from inductor_ext import timing
 from inductor_ext.backend import compile_graph
+from inductor_ext.tuning import timing
 from torch_tiles.revision import REVISION
 from torch_tiles.routes import Work, choose_route, machine_of
 

@@ -17,6 +17,7 @@ import torch
 
 SUPPORTED = ((2, 11), (2, 16))
 _LONGEST_SIMPLIFIED = 60  # nodes of an expression
+FEWEST_SOUND_SDPA_KEYS = 16  # with fewer, the CPU's SDPA turns a NaN query into zeros
 # What Dynamo's graphs call for SDPA and for `x.data`.
 NATIVE_SDPA = torch._C._nn.scaled_dot_product_attention
 DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]

@@ -13,8 +13,8 @@ from inductor_ext.compat import listed_passes
 from inductor_ext.rewrite.joint.division import floor_truncated_divisions
 from inductor_ext.rewrite.joint.recompute import pin_what_the_backward_reads
 from inductor_ext.rewrite.joint.softmaxes import hide_softmaxes, restore_softmaxes
-from torch_tiles.kernels import target
 from torch_tiles.revision import REVISION, digest_of
+from torch_tiles.triton_host import target
 
 SOURCE_DIGEST = REVISION + digest_of(Path(__file__).parent)
 

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 import torch_tiles
-from inductor_ext import compat, timing
+from inductor_ext import compat
+from inductor_ext.tuning import timing
 from tests.helpers import DEVICE, arange, coin, observe, qkv, randn
 from tests.patterns.harness import OPTIONS, assert_matches_eager, assert_same, rewritten
 
@@ -135,7 +136,7 @@ def test_an_unsupported_torch_is_named(monkeypatch):
 @pytest.mark.triton
 def test_max_autotune_keeps_the_fastest_tiles(monkeypatch, tmp_path):
     """A made-up clock favours 32 queries a tile, wherever a plan has such a candidate."""
-    from inductor_ext.lowering import search
+    from inductor_ext.tuning import tile_search
 
     def clock(plan, data):
         timed.append(plan)
@@ -150,8 +151,8 @@ def test_max_autotune_keeps_the_fastest_tiles(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(timing, "may_decide", lambda _: True)
     monkeypatch.setattr(timing, "device_microseconds", lambda calls: calls[0]() or 1.0)
-    real_clock = search._time
-    monkeypatch.setattr(search, "_time", lambda *args: real_clock(*args) * clock(*args))
+    real_clock = tile_search._time
+    monkeypatch.setattr(tile_search, "_time", lambda *args: real_clock(*args) * clock(*args))
     assert "AttentionSettings(queries=32" in run() and len(timed) > 10
     timed.clear()
     assert "AttentionSettings(queries=32" in run() and not timed

@@ -49,5 +49,5 @@ def test_changed_source_is_compiled_again(tmp_path):
     assert run() == [1, 1, 0]
     assert run() == [1, 1, 2]
     edit("ops/attention.py", "checks.with_lead(out, lead)", "checks.with_lead(out * 3, lead)")
-    edit("tile/softmax.py", "acc * (1.0 / l)", "acc * (2.0 / l)")
+    edit("triton_device/softmax.py", "acc * (1.0 / l)", "acc * (2.0 / l)")
     assert run() == ([2, 6, 0] if TRITON else [1, 3, 0])

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 import torch_tiles
-from inductor_ext import backend, vendor
+from inductor_ext import backend
 from inductor_ext.report import Fusion, SiteReport
+from inductor_ext.tuning import vendor
 from tests.helpers import DEVICE, TRITON, arange, randn
 from tests.patterns.harness import OPTIONS, assert_same
 

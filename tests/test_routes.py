@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import inductor_ext
-from inductor_ext import timing
+from inductor_ext.tuning import timing
 from tests.helpers import TRITON, assert_accurate, qkv, randn
 from tests.patterns.harness import assert_matches_eager
 from torch_tiles.cpu.processor import Processor
-from torch_tiles.kernels.target import Target
 from torch_tiles.routes import Machine, Route, Work, choose_route
+from torch_tiles.triton_host.target import Target
 
 pytestmark = pytest.mark.once
 on_the_cpu = pytest.mark.skipif(TRITON, reason="the CPU route")
@@ -47,17 +47,17 @@ def test_choices(work, machine, route, reason):
 class Clock:
     """Made up, but it does run both contenders."""
 
-    ours, contests = 1.0, 0
+    ours, timings = 1.0, 0
 
     def __call__(self, contenders):
-        self.contests += 1
+        self.timings += 1
         assert all(calls[0]() is None for calls in contenders)
         return self.ours, 2.0
 
 
 @pytest.fixture
 def clock(monkeypatch, tmp_path):
-    monkeypatch.setattr("inductor_ext.contests.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("inductor_ext.tuning.choices.cache_dir", lambda: tmp_path)
     monkeypatch.setattr(timing, "host_microseconds", clock := Clock())
     return clock
 
@@ -77,7 +77,7 @@ def test_a_linear_layer_is_timed_once_and_reported(ours, kernel, clock):
     (site,) = inductor_ext.explain(layer)(*args).sites
     assert (site.kind, site.kernel) == ("matmul", kernel) and "timed" in (site.why or site.reason)
     assert_accurate(torch.compile(layer, backend="tiles"), layer, *args)
-    assert clock.contests == 1
+    assert clock.timings == 1
 
 
 @on_the_cpu
@@ -96,7 +96,7 @@ def test_a_damaged_record_is_timed_again(clock, tmp_path):
         assert inductor_ext.explain(layer)(*layer_inputs(3)).sites[0].fused
         (record,) = (tmp_path / "torch_tiles").iterdir()
         record.write_text("")
-    assert clock.contests == 2
+    assert clock.timings == 2
 
 
 @on_the_cpu
@@ -106,7 +106,7 @@ def test_linear_layers_can_be_kept(clock, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True)
     assert "deterministic" in inductor_ext.explain(layer)(*args).sites[0].reason
-    assert not clock.contests
+    assert not clock.timings
 
 
 @on_the_cpu

@@ -1,28 +1,35 @@
-"""Imports go one way."""
+"""Imports go one way, private names of torch stay in one place, and a class's name is its own."""
 
 import ast
+import collections
+import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-ABOVE_TILES = ("torch_tiles.kernels", "torch_tiles.cpu", "torch_tiles.ops")
+ABOVE_TILES = ("torch_tiles.triton_host", "torch_tiles.cpu", "torch_tiles.ops")
 # What each part may not import.
 FORBIDDEN = {
     "torch_tiles": ("inductor_ext", "torch._inductor", "benchmarks", "tests"),
     "torch_tiles/ops": ("torch_tiles.distributed", "torch_tiles.transformers"),
-    "torch_tiles/score": ("triton", "torch_tiles.tile", *ABOVE_TILES),
-    "torch_tiles/tile": ABOVE_TILES,
-    "torch_tiles/kernels": ("torch_tiles.cpu", "torch_tiles.ops"),
-    "torch_tiles/cpu": ("triton", "torch_tiles.tile", "torch_tiles.kernels", "torch_tiles.ops"),
+    "torch_tiles/score": ("triton", "torch_tiles.triton_device", *ABOVE_TILES),
+    "torch_tiles/triton_device": ABOVE_TILES,
+    "torch_tiles/triton_host": ("torch_tiles.cpu", "torch_tiles.ops"),
+    "torch_tiles/cpu": (
+        "triton",
+        "torch_tiles.triton_device",
+        "torch_tiles.triton_host",
+        "torch_tiles.ops",
+    ),
     "torch_tiles/cpu/vector": ("numba", "torch_tiles.cpu.loops", "torch_tiles.cpu.programs"),
     "torch_tiles/cpu/programs": ("numba", "torch_tiles.cpu.loops"),
-    "torch_tiles/portable": ("triton", "numba", "torch_tiles.tile", *ABOVE_TILES),
+    "torch_tiles/portable": ("triton", "numba", "torch_tiles.triton_device", *ABOVE_TILES),
     "inductor_ext": ("benchmarks", "tests"),
     "inductor_ext/match": (
         "triton",
-        "torch_tiles.tile",
-        "torch_tiles.kernels",
+        "torch_tiles.triton_device",
+        "torch_tiles.triton_host",
         "inductor_ext.rewrite",
         "inductor_ext.lowering",
     ),
@@ -44,3 +51,25 @@ def test_imports_go_one_way(part):
     forbidden = tuple(f"{name}." for name in FORBIDDEN[part])
     found = [(path.name, name) for path in (ROOT / part).rglob("*.py") for name in imports(path)]
     assert found and not [(file, name) for file, name in found if name.startswith(forbidden)]
+
+
+@pytest.mark.once
+def test_the_ops_reach_private_torch_only_through_compat():
+    adapters = {"distributed", "transformers"}  # these extend the internals of what they adapt to
+    found = [
+        (path.name, name)
+        for path in (ROOT / "torch_tiles").rglob("*.py")
+        if path.name != "compat.py" and path.parent.name not in adapters
+        for name in re.findall(r'(?<!")\b(?:torch|forward_ad)\._[A-Za-z]\w*', path.read_text())
+    ]
+    assert not found
+
+
+@pytest.mark.once
+def test_no_two_classes_share_a_name():
+    sources = [*(ROOT / "torch_tiles").rglob("*.py"), *(ROOT / "inductor_ext").rglob("*.py")]
+    names = collections.Counter(
+        name for path in sources for name in re.findall(r"^class (\w+)", path.read_text(), re.M)
+    )
+    del names["Call"]  # the loader looks for it in each CPU loop's module
+    assert [name for name, count in names.items() if count > 1] == []

@@ -10,7 +10,7 @@ import torch
 
 from torch_tiles.cpu import processor
 from torch_tiles.cpu.processor import Processor
-from torch_tiles.kernels.target import Target, target_of
+from torch_tiles.triton_host.target import Target, target_of
 
 LARGEST_TRITON_HEAD = 1024
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 # From the code that Dynamo's guards would read a value with, to what the user wrote.
-_RESPELLINGS = {
+_SUBSTITUTIONS = {
     r"___as_tensor\((.*)\)(\.item\(\))?": r"\1",
     r"\._(?:modules|parameters|buffers)\['(\d+)'\]": r"[\1]",
     r"\._(?:modules|parameters|buffers)\['(\w+)'\]": r".\1",
@@ -20,7 +20,7 @@ _RESPELLINGS = {
 
 def _spelled(source: Any) -> str:
     text = source.name.removesuffix(".item()")
-    for pattern, replacement in _RESPELLINGS.items():
+    for pattern, replacement in _SUBSTITUTIONS.items():
         text = re.sub(pattern, replacement, text)
     return text
 

@@ -14,13 +14,15 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext import timing
 from inductor_ext.compat import stream_of
 from inductor_ext.passes import compiling_with_our_backend
-from torch_tiles.kernels.plan import Buffer, Launch, Operand, Plan, known
-from torch_tiles.kernels.target import target_of, tf32_allowed
+from inductor_ext.tuning import timing
+from torch_tiles.compat import tf32_allowed
 from torch_tiles.ops.library import implementations
 from torch_tiles.routes import Route
+from torch_tiles.sizes import known
+from torch_tiles.triton_host.plan import Buffer, Launch, Operand, Plan
+from torch_tiles.triton_host.target import target_of
 
 _SHARED_COUNTERS = 4096
 # What a graph makes once for each call and stream: lists, and counters, which stay at zero.
@@ -124,7 +126,7 @@ def _lower(op: Any, fallback: Any, *args: Any) -> Any:
         and not all(isinstance(n, int) for t in tensors for n in (*t.shape, *t.stride()))
     ):
         return fallback(*args)
-    from inductor_ext.lowering.search import fastest_tiles  # it needs Triton
+    from inductor_ext.tuning.tile_search import fastest_tiles  # it needs Triton
 
     # The C++ wrapper of torch 2.11 gives a whole grid the descriptors' memory of one program.
     target = target._replace(allows_tma=not V.graph.cpp_wrapper)

@@ -15,9 +15,9 @@ from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, Tri
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from torch_tiles.kernels import shell
-from torch_tiles.kernels.plan import Launch, Operand
 from torch_tiles.score.triton_source import triton_type
+from torch_tiles.triton_host import shell
+from torch_tiles.triton_host.plan import Launch, Operand
 
 _SOURCE = (resources.files("inductor_ext") / "templates" / "launch.py.jinja").read_text()
 
@@ -35,8 +35,8 @@ class _KernelWithScratch(TritonTemplateKernel):
 
     def call_kernel(self, *args: Any, **kwargs: Any) -> None:
         wrapper = V.graph.wrapper_code
-        wrapper.add_import_once("import torch_tiles.kernels.scratch")
-        wrapper.writeline("torch_tiles.kernels.scratch.provide_allocator()")
+        wrapper.add_import_once("import torch_tiles.triton_host.scratch")
+        wrapper.writeline("torch_tiles.triton_host.scratch.provide_allocator()")
         super().call_kernel(*args, **kwargs)
 
 

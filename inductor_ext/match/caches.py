@@ -13,7 +13,7 @@ from inductor_ext.match import axes, forward_mode
 from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.indexing import Follower
-from inductor_ext.match.operands import Cut, Operand, trace_operand
+from inductor_ext.match.operands import AttentionOperand, Cut, trace_operand
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.site import Site, choose_frame
@@ -60,7 +60,9 @@ class _CacheFollower(Follower):
         super().__init__(reader, captures, site.frame.query, site.frame.key, training=False)
         self.dtype = site.dtype
 
-    def stored(self, operand: Operand, features: Dim) -> tuple[Operand, Expr] | None:
+    def stored(
+        self, operand: AttentionOperand, features: Dim
+    ) -> tuple[AttentionOperand, Expr] | None:
         """The tensor of 8 bits that the operand is made from, and what multiplies it."""
         value = self.reader.value(operand.read.node)
         for path in self._paths(value, operand.read.reader, set()):
@@ -80,7 +82,9 @@ class _CacheFollower(Follower):
             if step and x.fake.device == value.fake.device:
                 yield from ([(step, x), *rest] for rest in self._paths(x, step.node, seen))
 
-    def _along(self, path: _Path, operand: Operand, features: Dim) -> tuple[Operand, Expr]:
+    def _along(
+        self, path: _Path, operand: AttentionOperand, features: Dim
+    ) -> tuple[AttentionOperand, Expr]:
         value, by = self.reader.value(operand.read.node), operand.read.reader
         layout, cuts = operand.layout, list[Cut]()
         scale, coarsest = E.const(1.0, E.wide(self.dtype)), _epsilon(operand.dtype)

@@ -27,7 +27,7 @@ class Cut(NamedTuple):
     part: Dim  # the axes that it leaves
 
 
-class Operand(NamedTuple):
+class AttentionOperand(NamedTuple):
     read: Read
     layout: Layout  # it is shared along the axes that this lacks
     dtype: torch.dtype  # the narrowest that it had on the way
@@ -60,7 +60,7 @@ def trace_operand(
     by: Node,
     scalable: bool,
     training: bool,
-) -> Operand:
+) -> AttentionOperand:
     """Stops at the first node before the last repeat, widening or (if `scalable`) scale.
 
     A scale is never moved past a cast, which would then round or overflow other values.
@@ -68,7 +68,7 @@ def trace_operand(
     best, gained, factor, dtype = None, True, 1.0, value.dtype
     while True:
         if value.is_result and gained:
-            best, gained = Operand(Read(value.node, by), layout, dtype, factor), False
+            best, gained = AttentionOperand(Read(value.node, by), layout, dtype, factor), False
         step = reader.source(value, by)
         if step is None or (training and value.cuts_gradient):
             break

@@ -11,10 +11,10 @@ from inductor_ext.match import axes, caches
 from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.indexing import GATHERS, Follower
-from inductor_ext.match.operands import Operand, trace_operand
+from inductor_ext.match.operands import AttentionOperand, trace_operand
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Declined, Reader, Step, Value
-from inductor_ext.match.site import Frame, Pages, Site, assign_axes, with_frame
+from inductor_ext.match.site import AttentionAxes, Pages, Site, assign_axes, with_frame
 from inductor_ext.match.state import example, traced
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
@@ -31,7 +31,7 @@ class _TableFollower(Follower):
     def _check_worth_dividing(self, step: Step) -> None:
         pass
 
-    def gather_of(self, operand: Operand) -> tuple[Step, Layout]:
+    def gather_of(self, operand: AttentionOperand) -> tuple[Step, Layout]:
         """And its output's layout. The operand may be a part of that, if the cache holds more."""
         if operand.gather:
             return operand.gather
@@ -96,7 +96,7 @@ def _paged(reader: Reader, captures: Captures, site: Site) -> Site:
         raise Unsupported("pages that cost more to copy than to gather")
 
     frame = frame._replace(batch=tuple(axis for axis in own if axis not in heads), heads=heads)
-    table_frame = Frame(frame.batch, (), (), (), keys[:split], (), (), frame.pinned)
+    table_frame = AttentionAxes(frame.batch, (), (), (), keys[:split], (), (), frame.pinned)
     key_pages, value_pages = stacks(heads)
     table, *others = (
         assign_axes(_number(captures, stack), table_frame, captures) for stack in stacks(heads)
@@ -108,7 +108,7 @@ def _paged(reader: Reader, captures: Captures, site: Site) -> Site:
     return dataclasses.replace(site, frame=frame, key=sources[0], value=sources[1], pages=pages)
 
 
-def _source_of(follower: _TableFollower, operand: Operand) -> Operand:
+def _source_of(follower: _TableFollower, operand: AttentionOperand) -> AttentionOperand:
     step, layout = follower.gather_of(operand)
     source = trace_operand(
         follower.reader, follower.captures, step.first, follower.before_gather(step, layout),
@@ -144,7 +144,7 @@ def _number(captures: Captures, stack: Dim) -> Expr:
     return number
 
 
-def _merges(source: Operand, dim: Dim) -> bool:
+def _merges(source: AttentionOperand, dim: Dim) -> bool:
     """Whether these axes can be viewed as one dimension."""
     strides: dict[Axis, int] = {}
     for own, stride in zip(map(axes.leaves, source.layout), example(source.read.node).stride()):
@@ -155,7 +155,7 @@ def _merges(source: Operand, dim: Dim) -> bool:
     )
 
 
-def _is_copied(reader: Reader, source: Operand, site: Site) -> bool:
+def _is_copied(reader: Reader, source: AttentionOperand, site: Site) -> bool:
     """Because it may be written before the fused op, or its backward, reads it."""
     writes, (node, by, *_) = reader.writes, source.read
     exposed = writes.is_callers(example(node)) or writes.is_written_after(example(node), by)
@@ -163,5 +163,5 @@ def _is_copied(reader: Reader, source: Operand, site: Site) -> bool:
     return overwritten or (exposed and example(site.result).requires_grad)
 
 
-def _numel(operand: Operand) -> int:
+def _numel(operand: AttentionOperand) -> int:
     return math.prod(map(traced, example(operand.read.node).shape))

@@ -24,17 +24,17 @@ _FARTHEST = 40  # steps
 _SMOOTH = {"add", "sub", "mul", "div", "cast"}
 
 
-class Operand(NamedTuple):
+class MatmulOperand(NamedTuple):
     node: Node
     layout: Layout
     dims: list[Dim]  # that it is wanted in: along the columns, and along K
 
 
 class Quantized(NamedTuple):
-    stored: Operand
+    stored: MatmulOperand
     nibbles: Nibbles
     program: str
-    captures: list[Operand]
+    captures: list[MatmulOperand]
 
 
 def read_quantized(reader: Reader, weight: Node, user: Node, transposed: bool) -> Quantized | None:
@@ -141,7 +141,7 @@ class _Chain:
 
     def result(self) -> Quantized:
         weight = self._stored_in(self.root)
-        (stored, stored_layout), captures = self.leaves[weight.value], list[Operand]()
+        (stored, stored_layout), captures = self.leaves[weight.value], list[MatmulOperand]()
         if self._pair and not set(self._pair).isdisjoint(axes.leaves(*stored_layout)):
             raise Unsupported("a stack of something else")
         replacements = {weight: E.cast(STORED, weight.dtype)}
@@ -155,7 +155,7 @@ class _Chain:
                 for axis, dim, part in zip((E.Q, E.K), (self.columns, self.depth), parts)
             ]
             replacements[e] = E.load(len(captures), index, e.dtype)
-            captures.append(Operand(value.node, layout, parts))
+            captures.append(MatmulOperand(value.node, layout, parts))
         root = E.cast(E.substitute(self.root, replacements), torch.float32)
         root = self._simplified(root, stored.dtype)
         try:
@@ -164,7 +164,7 @@ class _Chain:
             raise Unsupported(str(error)) from None
         bytes_along_k = tuple(axis for axis in axes.leaves(self.depth) if axis not in self._pair)
         return Quantized(
-            Operand(stored.node, stored_layout, [self.columns, bytes_along_k]),
+            MatmulOperand(stored.node, stored_layout, [self.columns, bytes_along_k]),
             self.nibbles,
             text,
             captures,

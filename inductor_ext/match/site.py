@@ -12,7 +12,7 @@ from torch.fx import Node
 from inductor_ext.match import axes
 from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures
-from inductor_ext.match.operands import Operand
+from inductor_ext.match.operands import AttentionOperand
 from inductor_ext.match.pointwise import UNUSED_PARAMETER, Unsupported
 from inductor_ext.match.sums import Addend
 from torch_tiles.score import expr as E
@@ -21,7 +21,7 @@ from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import Program
 
 
-class Frame(NamedTuple):
+class AttentionAxes(NamedTuple):
     batch: Dim
     heads: Dim
     group: Dim  # keys and values are shared along these
@@ -71,10 +71,10 @@ class Site:
     anchor: Node  # the softmax, the SDPA call, or else the second product
     result: Node  # what the fused op replaces; several sites with one result are summed
     result_layout: Layout
-    frame: Frame
-    query: Operand
-    key: Operand
-    value: Operand
+    frame: AttentionAxes
+    query: AttentionOperand
+    key: AttentionOperand
+    value: AttentionOperand
     dtype: torch.dtype  # of the kernel's inputs
     score: Expr  # its slots are the graph's `Captures`
     weight: Expr | None = None
@@ -94,7 +94,7 @@ class Site:
     # That the indices which were followed are in range, as eager checks.
     checks: list[Expr] = dataclasses.field(default_factory=list)
 
-    def dtype_of(self, operand: Operand) -> torch.dtype:
+    def dtype_of(self, operand: AttentionOperand) -> torch.dtype:
         """That the kernel takes it in."""
         return operand.dtype if operand.dtype in CACHE_DTYPES else self.dtype
 
@@ -108,9 +108,9 @@ def choose_frame(
     query: Dim,
     key: Dim,
     features: tuple[Dim, Dim],
-    keys_and_values: Sequence[Operand],
+    keys_and_values: Sequence[AttentionOperand],
     parts: Sequence[tuple[Dim, int]] = (),
-) -> Frame:
+) -> AttentionAxes:
     """`layout` is the scores' at the softmax. Along each of `parts`, one position is wanted."""
     pinned = {}
     for dim, number in parts:
@@ -128,7 +128,9 @@ def choose_frame(
     in_first_dim = len(layout) > 3 and bool(own) and own[-1] in axes.leaves(layout[0])
     split = len(own) if in_first_dim else max(len(own) - 1, 0)
     key_features, value_features = map(axes.leaves, features)
-    return Frame(own[:split], own[split:], group, query, key, key_features, value_features, pinned)
+    return AttentionAxes(
+        own[:split], own[split:], group, query, key, key_features, value_features, pinned
+    )
 
 
 def with_frame(site: Site, captures: Captures) -> Site:
@@ -148,7 +150,7 @@ def with_frame(site: Site, captures: Captures) -> Site:
     )
 
 
-def assign_axes(root: Expr, frame: Frame, captures: Captures) -> Expr:
+def assign_axes(root: Expr, frame: AttentionAxes, captures: Captures) -> Expr:
     """Replace the placeholders by arithmetic on b, h, q and k."""
     dims = [axes.leaves(dim) for dim in frame.score_dims]
 

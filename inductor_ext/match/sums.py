@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Dim, Layout
 from inductor_ext.match.indexing import Follower
-from inductor_ext.match.operands import Operand, trace_operand
+from inductor_ext.match.operands import AttentionOperand, trace_operand
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Declined, Step, Value
 from torch_tiles.cpu.processor import FEW_ROWS
@@ -23,8 +23,8 @@ from torch_tiles.score.masking import slope
 class Addend(NamedTuple):
     """Further features of the queries and keys."""
 
-    query: Operand
-    key: Operand
+    query: AttentionOperand
+    key: AttentionOperand
     features: Dim
     factor: float  # on these queries
 

@@ -25,10 +25,10 @@ from inductor_ext.padding.reasons import (
     Unmasked,
     VisibleKey,
 )
-from torch_tiles.kernels.plan import known
 from torch_tiles.score import expr as E
 from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import parse
+from torch_tiles.sizes import known
 
 
 @dataclasses.dataclass(frozen=True)

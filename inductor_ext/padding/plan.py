@@ -6,10 +6,10 @@ from inductor_ext.match.reader import Step, Value
 from inductor_ext.padding import attention, rowwise
 from inductor_ext.padding.liveness import Everything, Liveness
 from inductor_ext.padding.reasons import Reasons
-from torch_tiles.kernels.plan import hint
+from torch_tiles.sizes import hint
 
 
-class Plan:
+class PackingPlan:
     def __init__(self, liveness: Liveness) -> None:
         self.liveness, self.flow, self.places = liveness, liveness.flow, liveness.places
         self.packed: dict[Step, Reasons] = {}

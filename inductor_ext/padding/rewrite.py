@@ -20,7 +20,7 @@ from inductor_ext.padding import packing, rowwise
 from inductor_ext.padding.attention import PackedProgram
 from inductor_ext.padding.dataflow import is_in_place
 from inductor_ext.padding.packing import Packing
-from inductor_ext.padding.plan import Plan
+from inductor_ext.padding.plan import PackingPlan
 from inductor_ext.padding.reasons import Reason, Reasons
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.layouts import stored_like
@@ -85,7 +85,7 @@ def _checked(step: Step, outputs: list[Tensor]) -> list[Tensor]:
 
 
 class Rewriter:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PackingPlan) -> None:
         self.plan, self.flow, self.places = plan, plan.flow, plan.places
         self.emitter = Emitter(self.flow.graph)
         self._packings: dict[Reasons, Packing] = {}

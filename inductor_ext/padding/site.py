@@ -19,10 +19,11 @@ from inductor_ext.padding import masks
 from inductor_ext.padding.dataflow import Dataflow
 from inductor_ext.padding.liveness import Everything, Liveness
 from inductor_ext.padding.places import Places
-from inductor_ext.padding.plan import Plan
+from inductor_ext.padding.plan import PackingPlan
 from inductor_ext.padding.rewrite import Rewriter
 from inductor_ext.report import Fusion, SiteReport, source_of
 from inductor_ext.rewrite.draft import draft_of
+from torch_tiles.arguments import ForwardArguments
 
 # Counting the rows makes the host wait for the GPU, which then idles for some tens of microseconds.
 # This much takes a fast card over a millisecond.
@@ -54,7 +55,7 @@ def _may_hold_padding(node: Node) -> bool:
     if body := calls.subgraph_of(node):
         return any(map(_may_hold_padding, body.graph.nodes))
     if node.target is torch.ops.tiles.scored_attention.default:
-        return masks.padding_of(node.args[3]) is not None  # type: ignore[arg-type]
+        return masks.padding_of(ForwardArguments(*node.args).program) is not None
     return node.target is torch.ops.tiles.attention.default and node.args[3] is not None
 
 
@@ -76,8 +77,8 @@ def _rewrite(
         return "rows are not followed into a checkpointed region or a branch" if hidden else None
     # What a graph returns at a break is not yet a result.
     may_skip = not compat.ends_in_graph_break(module)
-    plan = Plan(Liveness(flow, places, skips and may_skip))
-    best = plan if skips or not may_skip else Plan(Liveness(flow, places, True))
+    plan = PackingPlan(Liveness(flow, places, skips and may_skip))
+    best = plan if skips or not may_skip else PackingPlan(Liveness(flow, places, True))
     work, total = plan.operations(), plan.operations(packed_only=False)
     obstacle = _obstacle(padded[-1], plan, cuda_graphs) if work else _why_all_rows(padded[-1], plan)
     if not obstacle or plan.liveness.zeroed:
@@ -95,7 +96,7 @@ def _rewrite(
     return "; ".join(findings) if obstacle else Fusion("packed rows", why="; ".join(findings))
 
 
-def _obstacle(attention: Step, plan: Plan, cuda_graphs: bool) -> str | None:
+def _obstacle(attention: Step, plan: PackingPlan, cuda_graphs: bool) -> str | None:
     if attention.output.fake.is_cpu:
         return None
     if cuda_graphs:
@@ -106,7 +107,7 @@ def _obstacle(attention: Step, plan: Plan, cuda_graphs: bool) -> str | None:
     return None
 
 
-def _why_all_rows(attention: Step, plan: Plan) -> str:
+def _why_all_rows(attention: Step, plan: PackingPlan) -> str:
     need = plan.liveness.of_step(attention)
     if not isinstance(need, Everything):
         return "no linear layer works on one row at a time"

@@ -8,8 +8,8 @@ from torch.fx import Graph, Node
 from inductor_ext.match import calls
 from inductor_ext.match.state import example, tensors_in
 from inductor_ext.report.site import Fusion, SiteReport, source_of
-from torch_tiles.kernels.plan import hint
 from torch_tiles.routes import Work, choose_route, machine_of
+from torch_tiles.sizes import hint
 
 _OURS = {
     "attention": calls.Functions(torch.ops.tiles.attention),

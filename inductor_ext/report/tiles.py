@@ -16,7 +16,6 @@ from inductor_ext.match import calls, modes, tracing
 from inductor_ext.match.state import example
 from inductor_ext.report.replay import replay
 from inductor_ext.report.site import SiteReport
-from torch_tiles.kernels.plan import hint, known
 from torch_tiles.ops.scored_attention import length_of, scored_attention
 from torch_tiles.portable.attention import tile_states
 from torch_tiles.routes import Route
@@ -26,6 +25,7 @@ from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import parse
 from torch_tiles.score.spans import key_span
 from torch_tiles.score.tile_states import FULL, PARTIAL, SKIPPED, TILE, state_of
+from torch_tiles.sizes import hint, known
 
 log = logging.getLogger(__name__)
 

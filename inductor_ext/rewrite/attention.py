@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from inductor_ext import compat, vendor
+from inductor_ext import compat
 from inductor_ext.match import axes, forward_mode
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.reader import Declined, Reader
@@ -22,7 +22,8 @@ from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.layouts import rearrange, stored_like, wanted_layout
 from inductor_ext.rewrite.operands import operands_of
 from inductor_ext.rewrite.row_state import replacements, share_beside
-from inductor_ext.rewrite.tables import Inputs, mark_tables
+from inductor_ext.rewrite.tables import OpInputs, mark_tables
+from inductor_ext.tuning import vendor
 from torch_tiles.ops import scored_attention as ops
 from torch_tiles.routes import Route, choose_route, machine_of
 from torch_tiles.score import variants
@@ -57,7 +58,7 @@ class AttentionRewriter:
                 token_major = axes.leaves(*wanted_order) == axes.leaves(
                     frame.batch, frame.query, frame.heads, frame.group, frame.value_features
                 )
-                inputs = Inputs(
+                inputs = OpInputs(
                     self.reader, self.captures, self.emitter, result, self._shared,
                     None if self.checkpointed else saved,
                 )  # fmt: skip
@@ -90,7 +91,7 @@ class AttentionRewriter:
         return is_plain and not (needs_state or redraws or narrows or converts)
 
     def _attend(
-        self, site: Site, inputs: Inputs, token_major: bool
+        self, site: Site, inputs: OpInputs, token_major: bool
     ) -> tuple[Tensor, tuple[Tensor, Tensor] | None, Fusion]:
         """The output, the rows' maxima and sums if our op runs, and what computes them."""
         query, key, value, pages = operands_of(site, inputs)

@@ -21,7 +21,7 @@ def draft_of(module: GraphModule) -> Graph:
     return draft
 
 
-def respell_whole_assignments(draft: Graph) -> None:
+def normalize_whole_assignments(draft: Graph) -> None:
     """`x[:, 0:] = y` as `x.copy_(y)`, which returns the tensor and so can be followed."""
     for node in draft.find_nodes(op="call_function", target=operator.setitem):
         target, index, source = node.args

@@ -26,17 +26,17 @@ from inductor_ext.rewrite.attention import AttentionRewriter
 from inductor_ext.rewrite.draft import (
     draft_of,
     follow_in_place_ops,
+    normalize_whole_assignments,
     remove_unused,
-    respell_whole_assignments,
 )
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.matmul import rewrite_product, suits_template
 from inductor_ext.rewrite.multihead import inline_multihead_attention
+from inductor_ext.rewrite.normalization import normalize_around
 from inductor_ext.rewrite.regions import Region, Surroundings
-from inductor_ext.rewrite.respelling import respell_around
 from inductor_ext.rewrite.subclasses import inline_quantized_products
 from inductor_ext.rewrite.tables import mark_tables
-from torch_tiles.kernels.target import target_of
+from torch_tiles.triton_host.target import target_of
 
 log = logging.getLogger(__name__)
 Reports = list[tuple[Node, SiteReport]]
@@ -67,7 +67,7 @@ def _rewrite_module(module: GraphModule, options: Options, scope: Scope) -> list
     try:
         draft = draft_of(module)
         forward_mode.unwrap_examples(draft)
-        respell_whole_assignments(draft)
+        normalize_whole_assignments(draft)
         inline_multihead_attention(draft, scope.autocasts)
         inline_quantized_products(draft, scope.autocasts)
         if region:
@@ -128,7 +128,7 @@ def _replace_sites(graph: Graph, options: Options, scope: Scope) -> Reports:
     if any(map(may_be_site, graph.nodes)):
         reader, captures, found = _read(graph, scope)
         unfused = [each.anchor for each in found if isinstance(each, Unfused)]
-        if unfused and respell_around(reader, unfused):
+        if unfused and normalize_around(reader, unfused):
             reader, captures, found = _read(graph, scope)
         writes = reader.writes
         rewriter = AttentionRewriter(reader, captures, emitter, options, scope.checkpointed)

@@ -18,22 +18,22 @@ from inductor_ext.match import axes, forward_mode
 from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.indexing import Follower
-from inductor_ext.match.operands import Operand
+from inductor_ext.match.operands import AttentionOperand
 from inductor_ext.match.reader import Reader, Step, Value
 from inductor_ext.match.saved import Saved
 from inductor_ext.match.state import example
 from inductor_ext.match.sums import Addend, Sum, is_plain_sum
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.layouts import rearrange, stored_like
-from inductor_ext.rewrite.tables import Inputs
+from inductor_ext.rewrite.tables import OpInputs
 
 
 class _Joined(NamedTuple):
     """One left factor, and a right one in parts."""
 
-    left: Operand
+    left: AttentionOperand
     inner: Dim
-    parts: list[tuple[Operand, Dim, Dim]]  # each with its inner and its outer axes
+    parts: list[tuple[AttentionOperand, Dim, Dim]]  # each with its inner and its outer axes
     along: int  # which of those two they are joined along: -2 or -1
     outer: Dim
     layout: Layout  # of the result
@@ -55,7 +55,9 @@ def join_products(reader: Reader, emitter: Emitter, node: Node) -> bool:
         return False
     saved = Saved(reader, node) if forward_mode.records_gradient(node) else None
     with emitter.before(node, example(node).requires_grad):
-        out = _multiplied(joined, Inputs(reader, captures, emitter, node, {}, saved), example(node))
+        out = _multiplied(
+            joined, OpInputs(reader, captures, emitter, node, {}, saved), example(node)
+        )
     emitter.replace(node, out)
     return True
 
@@ -150,8 +152,8 @@ def _cut_of(reader: Reader, read: Read, dim: int) -> tuple[Step, int] | None:
     return (step, axes.start_of(step, value)) if step.first.is_result else None
 
 
-def _multiplied(joined: _Joined, inputs: Inputs, eager: Tensor) -> Tensor:
-    def arranged(operand: Operand, *matrix: Dim) -> Tensor:
+def _multiplied(joined: _Joined, inputs: OpInputs, eager: Tensor) -> Tensor:
+    def arranged(operand: AttentionOperand, *matrix: Dim) -> Tensor:
         x = inputs.fetch(operand.read, operand.dtype)
         return rearrange(x, operand.layout, [*lead, *matrix]).to(eager.dtype)
 

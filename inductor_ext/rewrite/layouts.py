@@ -11,7 +11,7 @@ from inductor_ext.match.axes import Dim, Layout
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.site import Site
 from inductor_ext.match.state import example
-from torch_tiles.kernels.plan import hint
+from torch_tiles.sizes import hint
 
 
 def rearrange(x: Tensor, layout: Layout, wanted: list[Dim]) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from inductor_ext import vendor
 from inductor_ext.match.products import Product
 from inductor_ext.match.quantized import Quantized
 from inductor_ext.match.reader import Declined
@@ -19,10 +18,11 @@ from inductor_ext.options import Options
 from inductor_ext.report import Fusion
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.layouts import rearrange
-from torch_tiles.kernels.plan import hint, known
+from inductor_ext.tuning import vendor
 from torch_tiles.ops import quantized
-from torch_tiles.ops.checks import FLOATS
 from torch_tiles.routes import Route, Work, choose_route, machine_of
+from torch_tiles.score.expr import FLOATS
+from torch_tiles.sizes import hint, known
 
 _FEW_ROWS, _SMALL_RESULT, _LONG = 16, 256, 8192
 _FEWEST_WEIGHTS = 1 << 16  # with fewer, the call takes longer than a row's arithmetic

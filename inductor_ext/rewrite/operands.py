@@ -7,17 +7,17 @@ from torch import Tensor
 
 from inductor_ext.match import axes
 from inductor_ext.match.axes import Dim, Layout
-from inductor_ext.match.operands import Cut, Operand
+from inductor_ext.match.operands import AttentionOperand, Cut
 from inductor_ext.match.site import Site
 from inductor_ext.rewrite.layouts import rearrange
-from inductor_ext.rewrite.tables import Inputs
+from inductor_ext.rewrite.tables import OpInputs
 
 
-def operands_of(site: Site, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def operands_of(site: Site, inputs: OpInputs) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """And the page table, if there is one."""
     frame, pages = site.frame, site.pages
 
-    def arranged(operand: Operand, *dims: Dim) -> Tensor:
+    def arranged(operand: AttentionOperand, *dims: Dim) -> Tensor:
         x, layout = inputs.fetch(operand.read, operand.dtype), operand.layout
         for cut in operand.cuts:
             x, layout = _taken(cut, x, layout)

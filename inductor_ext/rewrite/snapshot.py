@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from inductor_ext.match import axes
-from torch_tiles.kernels.plan import hint
+from torch_tiles.sizes import hint
 
 
 def _extent(x: Tensor) -> int:

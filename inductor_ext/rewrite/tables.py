@@ -25,7 +25,7 @@ from torch_tiles.score.spans import depends_on_lag_alone
 _MOST_INLINED = 500  # operations
 
 
-class Inputs:
+class OpInputs:
     """The tensors and sizes of one op, at the emitter's position."""
 
     def __init__(
@@ -46,8 +46,8 @@ class Inputs:
         self._slots: dict[Any, int] = {}
         self._extents: dict[int, list[int | None]] = {}
 
-    def another(self) -> Inputs:
-        return Inputs(
+    def another(self) -> OpInputs:
+        return OpInputs(
             self.reader, self.captures, self.emitter, self.position, self.tables, self.saved
         )
 

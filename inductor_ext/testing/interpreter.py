@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from inductor_ext.testing import tensor_cores
-from torch_tiles.kernels import target
+from torch_tiles.triton_host import target
 
 
 def use_interpreter() -> None:

@@ -16,8 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from inductor_ext import compat
-from torch_tiles.kernels import eager, target
-from torch_tiles.kernels.target import Target
+from torch_tiles.triton_host import eager, target
+from torch_tiles.triton_host.target import Target
 
 TARGETS = {
     "sm80": Target("sm80", 163 << 10, 108),

@@ -5,12 +5,12 @@ from torch._inductor.utils import fresh_cache
 
 from tests.mock_gpu import control
 from torch_tiles import plans
-from torch_tiles.kernels import eager
+from torch_tiles.triton_host import eager
 
 
 @pytest.fixture(autouse=True)
 def inference_with_no_timings_kept(monkeypatch, tmp_path):
-    monkeypatch.setattr("inductor_ext.contests.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("inductor_ext.tuning.choices.cache_dir", lambda: tmp_path)
     torch._dynamo.utils.counters.clear()
     with torch.no_grad(), config.patch({"triton.autotune_pointwise": False}):
         yield

@@ -12,8 +12,8 @@ import torch_tiles as tiles
 from inductor_ext.testing.targets import TARGETS
 from tests.helpers import observe
 from tests.mock_gpu.control import B200, SECOND_H100, T4, activity, empty, kinds, peak_bytes
-from torch_tiles.kernels import counters, target
 from torch_tiles.ops.scored_attention import scored_attention
+from torch_tiles.triton_host import counters, target
 
 pytestmark = pytest.mark.gpu
 

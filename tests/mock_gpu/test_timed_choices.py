@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
-from inductor_ext import contests, timing
-from inductor_ext.lowering import search
+from inductor_ext.tuning import choices, tile_search, timing
 from tests.mock_gpu import control
 from tests.mock_gpu.control import activity, empty
 from tests.patterns.harness import OPTIONS, rewritten
@@ -64,7 +63,7 @@ def test_ours_is_not_kept_if_its_result_differs():
 def test_a_shortage_of_memory_is_not_remembered(monkeypatch):
     with control.slow_kernels():
         with monkeypatch.context() as patch:
-            patch.setattr(contests, "stand_in", lambda *_: empty(1 << 40))
+            patch.setattr(choices, "stand_in", lambda *_: empty(1 << 40))
             assert attention_kernel() == OURS
         assert attention_kernel() == SDPA
 
@@ -111,8 +110,8 @@ def test_max_autotune_takes_a_faster_plan_unless_its_result_differs(monkeypatch,
     position = empty(1, dtype=torch.long)
     with control.costly_programs():
         assert tuned_programs(position) == 8 * 8
-        monkeypatch.setattr(contests, "cache_dir", lambda: tmp_path / "another")
-        monkeypatch.setattr(contests, "differ", lambda *_: True)
+        monkeypatch.setattr(choices, "cache_dir", lambda: tmp_path / "another")
+        monkeypatch.setattr(choices, "differ", lambda *_: True)
         assert tuned_programs(position) == 8 * 16
 
 
@@ -123,10 +122,10 @@ def test_max_autotune_times_a_cache_when_it_is_full(monkeypatch):
         levels.extend(plan.launches[-1].args[-1].sizes)
         return 1.0
 
-    monkeypatch.setattr(search, "_time", clock)
+    monkeypatch.setattr(tile_search, "_time", clock)
     tuned_programs(3, dynamic=True)
     assert set(levels) == {32767}
-    assert contests.stand_in([2], [1], torch.long, "cpu", 32768).tolist() == [32766, 32767]
+    assert choices.stand_in([2], [1], torch.long, "cpu", 32768).tolist() == [32766, 32767]
 
 
 def test_max_autotune_passes_over_a_plan_that_does_not_fit(monkeypatch):

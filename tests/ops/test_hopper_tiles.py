@@ -8,7 +8,7 @@ import torch
 import torch_tiles as tiles
 from tests.helpers import INTERPRETING, arange, assert_accurate, plain_attention, qkv, randn
 from torch_tiles import plans
-from torch_tiles.kernels import target
+from torch_tiles.triton_host import target
 
 pytestmark = pytest.mark.triton
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.triton
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     """All that are planned, for an H100's number of processors."""
-    from torch_tiles.kernels import eager
+    from torch_tiles.triton_host import eager
 
     found, start = [], eager.Kernel.__init__
     monkeypatch.setattr(eager.Kernel, "__init__", lambda k, x: found.append(x) or start(k, x))
@@ -29,7 +29,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("masking", ["causal", "dense"])
 def test_the_tiles_of_long_inputs(size, masking, launches, monkeypatch):
-    from torch_tiles.kernels import attention_tiles
+    from torch_tiles.triton_host import attention_tiles
 
     def as_if_long(gpu, problem, candidates=attention_tiles.candidates):
         return candidates(gpu, problem._replace(rows=8192, keys=8192, matrices=32))
@@ -46,7 +46,7 @@ def test_the_tiles_of_long_inputs(size, masking, launches, monkeypatch):
 
 @pytest.mark.parametrize("n", range(1, 10))
 def test_the_candidates_of_max_autotune(n, launches, monkeypatch):
-    from torch_tiles.kernels.plan import Plan
+    from torch_tiles.triton_host.plan import Plan
 
     def nth(plan, kind, candidates):
         distinct = list(dict.fromkeys(candidates))

@@ -61,7 +61,7 @@ def test_float32_out_of_half_inputs():
 
 @pytest.fixture(params=["fold", "turns"])
 def protocol(request, monkeypatch):
-    from torch_tiles.kernels import matmul
+    from torch_tiles.triton_host import matmul
 
     if request.param == "turns":
         monkeypatch.setattr(matmul, "MOST_FOLDED", 0)

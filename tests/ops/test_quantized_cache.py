@@ -94,9 +94,9 @@ def test_strided_heads(rows):
 @pytest.mark.triton
 @pytest.mark.parametrize("rows, size", [(1, 320), (70, 64)], ids=["sliced", "tma"])
 def test_other_loads(rows, size, monkeypatch):
-    from torch_tiles.kernels import attention_tiles
+    from torch_tiles.triton_host import attention_tiles
 
-    tma = attention_tiles.Tiles(64, 64, 4, 2, tma=True)
+    tma = attention_tiles.AttentionTiles(64, 64, 4, 2, tma=True)
     monkeypatch.setattr(attention_tiles, "_hopper", lambda *_: tma)
     stored = cache(FLOAT16, 1, 2, 150, sizes=(size, size))
     check(randn(1, 2, rows, size, dtype=torch.float16), *stored)

@@ -1,103 +1,113 @@
-"""A model of `tile/relay.py` on one box, run under every order of scheduling.
+"""The source of `triton_device/relay.py` on one box, run under every order of scheduling.
 
 The interpreter runs programs one after another, so only this can show a hang or a race.
-A step here is one atomic operation or one access to the carry.
+A step is one access to memory. A part is a tuple, so that a sum shows the order of its terms.
 """
 
 import itertools
-from typing import NamedTuple
+import types
 
 import pytest
 
+from torch_tiles.triton_device import relay
+
 pytestmark = pytest.mark.once
+RUNS = 3
+TICKETS, TURN, OUTPUT, CARRY = range(4)  # addresses; the parts of a fold start at CARRY
+AT_FIRST = (0, 0, (), *[("stale",)] * RUNS)
 
 
-class Memory(NamedTuple):
-    tickets: int = 0
-    turn: int = 0
-    carry: tuple = ("stale",)
-    parts: frozenset = frozenset()
-    stored: tuple = ()
+class Waiting(Exception):
+    """Holds the access that a program makes next."""
 
 
-def draw(memory, runs):
-    """`draw_ticket`, as two steps."""
-    ticket = memory.tickets
-    memory = yield memory._replace(tickets=ticket + 1)
-    if ticket == runs - 1:
-        memory = yield memory._replace(tickets=0)
-    return ticket, memory
+def next_access(protocol, place, holders, answers):
+    """A program's state is what its accesses have returned. None if it has then finished."""
+    answers = list(answers)
+
+    def access(*request):
+        if not answers:
+            raise Waiting(*request)
+        return answers.pop(0)
+
+    tl = types.SimpleNamespace(
+        atomic_add=lambda address, n, **_: access("add", address, n),
+        atomic_xchg=lambda address, n, **_: access("write", address, n),
+        load=lambda address, *_, **__: access("read", address, None),
+        store=lambda address, x, _: access("write", address, x),
+        debug_barrier=lambda: None,
+        range=lambda *limits, **_: range(*limits),
+    )
+    names = {"tl": tl}
+    for name in ("draw_ticket", "read_carry", "take_turn", "fold"):
+        names[name] = types.FunctionType(getattr(relay, name).fn.__code__, names)
+    try:
+        total, is_last = protocol(types.SimpleNamespace(**names), place, holders)
+        if is_last:
+            access("add", OUTPUT, (total,))
+    except Waiting as waiting:
+        return waiting.args
+    return None
 
 
-def in_turns(memory, place, runs, holders, ticketed=True):
-    run, memory = (yield from draw(memory, runs)) if ticketed else (place, memory)
-    if run < holders:
-        while run > 0 and memory.turn != run:
-            memory = yield None  # spins
-        total = (*(memory.carry if run else ()), run)
-        memory = yield memory
-        if run < holders - 1:
-            memory = yield memory._replace(carry=total)
-        memory = yield memory._replace(turn=(run + 1) % holders)
-        if run == holders - 1:
-            yield memory._replace(stored=(*memory.stored, total))
+def in_turns(relay, place, holders):
+    return in_turns_by_place(relay, relay.draw_ticket(TICKETS, RUNS), holders)
 
 
-def by_folding(memory, place, runs, holders):
-    memory = yield memory._replace(parts=memory.parts | {place})
-    ticket, memory = yield from draw(memory, runs)
-    if ticket == runs - 1:
-        total = tuple(run if run in memory.parts else "stale" for run in range(holders))
-        yield memory._replace(stored=(*memory.stored, total))
+def in_turns_by_place(relay, run, holders):
+    return relay.take_turn((run,), CARRY, True, TURN, run, holders), run == holders - 1
 
 
-def outcomes(protocol, runs, holders, resident):
-    """Every final memory, with "hang" if some schedule gets stuck."""
+def by_folding(relay, run, holders):
+    return relay.fold((run,) * (run < holders), CARRY, 1, True, TICKETS, run, RUNS)
 
-    def advance(place, seen):
-        """A program is the memories that it has seen; returns its next write, or "done"."""
-        program = protocol(seen[0], place, runs, holders)
-        try:
-            written = next(program)
-            for memory in seen[1:]:
-                written = program.send(memory)
-        except StopIteration:
-            return "done"
-        return written
 
-    found, visited, pending = set(), set(), [(Memory(), ((),) * runs)]
+def outcomes(protocol, holders, resident):
+    """Every final (tickets, turn, output), with "hang" if some schedule gets stuck."""
+
+    def moves(memory, programs):
+        accesses = {
+            place: next_access(protocol, place, holders, answers)
+            for place, answers in enumerate(programs)
+            if answers is not None
+        }
+        running = {place: request for place, request in accesses.items() if request}
+
+        def with_program(place, answers):
+            return *programs[:place], answers, *programs[place + 1 :]
+
+        if len(running) < resident:
+            yield from ((memory, with_program(i, ())) for i in range(RUNS) if i not in accesses)
+        for place, (kind, address, operand) in running.items():
+            old, after = memory[address], list(memory)
+            if kind != "read":
+                after[address] = old + operand if kind == "add" else operand
+            answers = (*programs[place], old)
+            repeats = next_access(protocol, place, holders, answers) == running[place]
+            if not repeats or tuple(after) != memory:  # else it spins
+                yield tuple(after), with_program(place, answers)
+
+    found, visited, pending = set(), set(), [(AT_FIRST, (None,) * RUNS)]
     while pending:
         memory, programs = state = pending.pop()
-        if state in visited:
-            continue
-        visited.add(state)
-        running = sum(seen not in ((), "done") for seen in programs)
-        moves = []
-        for place, seen in enumerate(programs):
-            if seen == "done" or (seen == () and running == resident):
-                continue
-            written = advance(place, (*seen, memory))
-            if written is not None or seen == ():
-                now = "done" if written == "done" else (*seen, memory)
-                after = written if isinstance(written, Memory) else memory
-                moves.append((after, (*programs[:place], now, *programs[place + 1 :])))
-        pending += moves
-        if not moves:
-            found.add(memory if set(programs) == {"done"} else "hang")
+        if state not in visited:
+            visited.add(state)
+            pending += (following := list(moves(memory, programs)))
+            if not following:
+                stuck = any(
+                    answers is None or next_access(protocol, place, holders, answers)
+                    for place, answers in enumerate(programs)
+                )
+                found.add("hang" if stuck else memory[:CARRY])
     return found
 
 
 @pytest.mark.parametrize("protocol", [in_turns, by_folding])
 @pytest.mark.parametrize("holders, resident", list(itertools.product((1, 2, 3), (1, 2, 3))))
 def test_every_schedule_sums_in_order_once_and_leaves_zeros(protocol, holders, resident):
-    found = outcomes(protocol, 3, holders, resident)
-    assert "hang" not in found
-    assert {(m.tickets, m.turn, m.stored) for m in found} == {(0, 0, (tuple(range(holders)),))}
+    assert outcomes(protocol, holders, resident) == {(0, 0, (tuple(range(holders)),))}
 
 
 def test_taking_runs_from_the_launch_order_hangs():
-    def by_place(*args):
-        return in_turns(*args, ticketed=False)
-
-    assert "hang" in outcomes(by_place, 3, 3, resident=2)
-    assert "hang" not in outcomes(by_place, 3, 3, resident=3)
+    assert "hang" in outcomes(in_turns_by_place, 3, resident=2)
+    assert "hang" not in outcomes(in_turns_by_place, 3, resident=3)

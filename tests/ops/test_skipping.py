@@ -28,11 +28,11 @@ def masks():
 
 @pytest.mark.parametrize("name", masks())
 def test_only_tiles_with_a_visible_key_are_visited(name, monkeypatch):
-    from torch_tiles.kernels import attention_tiles
-    from torch_tiles.tile import attention, attention_backward
+    from torch_tiles.triton_device import attention, attention_backward
+    from torch_tiles.triton_host import attention_tiles
 
     monkeypatch.setattr(
-        attention_tiles, "candidates", lambda *_: [attention_tiles.Tiles(TILE, TILE, 4, 1)]
+        attention_tiles, "candidates", lambda *_: [attention_tiles.AttentionTiles(TILE, TILE, 4, 1)]
     )
     monkeypatch.setattr(plans, "cache", {})
     visits = collections.Counter()

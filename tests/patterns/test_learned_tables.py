@@ -17,7 +17,7 @@ def test_programs_that_take_several_bands(monkeypatch):
         scores = q @ k.mT * by_query * by_head + by_lag[lag.clamp(-9, 9)] + by_key
         return scores.masked_fill(lag > 0, -math.inf).softmax(-1) @ v
 
-    monkeypatch.setattr("torch_tiles.kernels.attention_backward._slots", lambda *_: 2)
+    monkeypatch.setattr("torch_tiles.triton_host.attention_backward._slots", lambda *_: 2)
     tables = [
         (randn(*shape) / 3).requires_grad_() for shape in ((19,), (300,), (300, 1), (2, 1, 1))
     ]
@@ -26,8 +26,8 @@ def test_programs_that_take_several_bands(monkeypatch):
 
 def test_scratch_memory_is_linear_in_the_length():
     from inductor_ext.testing.targets import TARGETS
-    from torch_tiles.kernels.attention_backward import plan_attention_backward
-    from torch_tiles.kernels.plan import Operand, Plan
+    from torch_tiles.triton_host.attention_backward import plan_attention_backward
+    from torch_tiles.triton_host.plan import Operand, Plan
 
     def scratch(n):
         def operand(*sizes):

@@ -211,7 +211,7 @@ def test_the_relay_orders_memory_as_ptx_requires(side):
 
 
 def test_every_candidate_of_max_autotune_compiles_and_fits(monkeypatch):
-    from torch_tiles.kernels.plan import Plan
+    from torch_tiles.triton_host.plan import Plan
 
     x = empty(1, 2, 512, 128, grad=True)
     for n in range(1, 10):

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiles.arguments import JvpArguments
 from torch_tiles.cpu import checks, processor
 from torch_tiles.cpu.launch import (
     JOBS_PER_WORKER,
     NO_RELAY,
-    Launch,
+    CpuLaunch,
     load,
     relay,
     view,
@@ -77,7 +78,7 @@ def attention(
     pages: Tensor | None = None,
     tangents: Sequence[Tensor] = (),
     tangent_slots: Sequence[int] = (),
-) -> Launch:
+) -> CpuLaunch:
     """`tangents` are those of query, key and value, then room for the output's and the lse's."""
     out, m, l = results
     shape = shape_of_scores(query, key, value, pages, () if tangents else CACHE_DTYPES)
@@ -116,12 +117,13 @@ def attention(
         *(word for x in moving for word in view(x)), d_lse,
         key.shape[0], key.shape[2], together, *words,
     ]  # fmt: skip
-    return Launch(load(kernel, query.dtype, *stored), workers, call, compiled)
+    return CpuLaunch(load(kernel, query.dtype, *stored), workers, call, compiled)
 
 
-def attention_jvp(results: Any, *args: Any) -> Launch:
-    rest: Any = (*args[:9], True, None, (*args[9:12], *results[3:]), args[12])
-    return attention(results[:3], *rest)
+def attention_jvp(results: Any, *args: Any) -> CpuLaunch:
+    a, (out, m, l, d_out, d_lse) = JvpArguments(*args), results
+    tangents = a.d_query, a.d_key, a.d_value, d_out, d_lse
+    return attention((out, m, l), *a.without_tangents(), tangents, a.tangent_slots)
 
 
 def tile_states(
@@ -131,8 +133,8 @@ def tile_states(
     captures: Sequence[Tensor],
     sizes: Sequence[int],
     shape: Sequence[int],
-) -> Launch:
+) -> CpuLaunch:
     compiled, words = checks.program_for("tile_states", program, None, shape[:4], captures, sizes)
     workers = workers_for(states.numel() * TILE * TILE)
     rows = -(-math.prod(states.shape[:3]) // (workers * JOBS_PER_WORKER))
-    return Launch(load("tile_states"), workers, [*view(states), rows, *words], compiled)
+    return CpuLaunch(load("tile_states"), workers, [*view(states), rows, *words], compiled)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_tiles.cpu import checks, processor
 from torch_tiles.cpu.attention import shape_of_scores, view_of_states
-from torch_tiles.cpu.launch import NO_RELAY, Launch, load, relay, view, workers_for
+from torch_tiles.cpu.launch import NO_RELAY, CpuLaunch, load, relay, view, workers_for
 from torch_tiles.score import expr as E
 from torch_tiles.score.derivative import learned_table, varies_along
 from torch_tiles.score.evaluate import Box, lag_window
@@ -67,7 +67,7 @@ def attention_backward(
     learned: Sequence[int],
     want_query: bool,
     want_keys: bool,
-) -> Launch | None:
+) -> CpuLaunch | None:
     d_query, d_key, d_value, *totals, delta = results
     batch, heads, height, length = shape = shape_of_scores(query, key, value)
     key_heads, dtype = key.shape[1], delta.dtype
@@ -95,7 +95,7 @@ def attention_backward(
         *parts, described.buffer_info()[0], len(tables),
         *shares[:2], *words,
     ]  # fmt: skip
-    launch = Launch(load("attention_backward", query.dtype), workers, call, compiled)
+    launch = CpuLaunch(load("attention_backward", query.dtype), workers, call, compiled)
     if want_query and not tables:
         return launch
     launch()

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu.programs.compiled import CompiledProgram, Kernel
-from torch_tiles.score.expr import MAX_INDEX
+from torch_tiles.score.expr import FLOATS, MAX_INDEX
 from torch_tiles.score.program import parse
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def expect(name: str, t: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> None:
@@ -32,8 +30,8 @@ def dense(name: str, t: Tensor | None, shape: Sequence[int], dtype: torch.dtype)
 
 
 def floating(*dtypes: torch.dtype) -> None:
-    if not all(dtype in _FLOATS for dtype in dtypes):
-        raise TypeError(f"the operands must have one of the dtypes {list(_FLOATS)}, got {dtypes}")
+    if not all(dtype in FLOATS for dtype in dtypes):
+        raise TypeError(f"the operands must have one of the dtypes {list(FLOATS)}, got {dtypes}")
 
 
 @functools.lru_cache(1024)

@@ -84,7 +84,7 @@ def relay(boxes: int, runs: int, size: int, dtype: torch.dtype) -> Sequence[Any]
     return _Room(boxes * runs * size * dtype.itemsize, False), _Room(8 * boxes, True), runs
 
 
-class Launch:
+class CpuLaunch:
     """A kernel and its words. A tensor among them stands for its address, and None for null."""
 
     def __init__(self, kernel: Code, workers: int, words: list[Any], program: Any = None) -> None:

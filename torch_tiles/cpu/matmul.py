@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu import checks, processor
-from torch_tiles.cpu.launch import JOBS_PER_WORKER, Launch, load, relay, view, workers_for
+from torch_tiles.cpu.launch import JOBS_PER_WORKER, CpuLaunch, load, relay, view, workers_for
 from torch_tiles.cpu.processor import FEW_ROWS, STRIP
 from torch_tiles.cpu.programs.dequantizing import DEEPEST, Layout, compiled
 from torch_tiles.cpu.programs.layout import Word
 from torch_tiles.score.expr import wide
 from torch_tiles.score.tile_states import TILE
+from torch_tiles.sizes import ceil_div
 
 _BLOCK = 1 << 16  # sums: 256 kB, which an L2 cache holds
 _STEP_BYTES = 512  # along K, which makes a panel 32 kB, for the L1 cache
@@ -33,13 +34,9 @@ class _Plan(NamedTuple):
     boxes: int  # blocks whose runs are shared among the workers; 0 if none are
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _even_piece(total: int, largest: int, multiple: int) -> int:
     """The size that cuts `total` into equal pieces of at most about `largest`."""
-    return _ceil_div(_ceil_div(total, _ceil_div(total, largest)), multiple) * multiple
+    return ceil_div(ceil_div(total, ceil_div(total, largest)), multiple) * multiple
 
 
 def _plan(
@@ -53,26 +50,26 @@ def _plan(
         kernel, transposed = "quantized" if quantized else "plane_vec", False
         rows = _even_piece(height, 2 * STRIP, 1)
         step = (DEEPEST if quantized else 32 * step) if along_k else _STREAMS
-        shares = _ceil_div(jobs if along_k else workers, count)
-        columns = _even_piece(width, min(_ceil_div(width, shares), 16 * _WIDEST), TILE)
+        shares = ceil_div(jobs if along_k else workers, count)
+        columns = _even_piece(width, min(ceil_div(width, shares), 16 * _WIDEST), TILE)
     else:
         # Packing a panel is repaid by the rows that it meets, so a short x is packed, and not w.
         kernel, transposed = "matmul", along_k and height < min(width, _BLOCK // TILE // 2)
         height, width = (width, height) if transposed else (height, width)
         in_place = (transposed or x.stride(3) == 1) and processor.host().multiplies(x.dtype)
         columns = _even_piece(width, TILE if in_place else _WIDEST, TILE)
-        panels, down = count * _ceil_div(width, columns), _ceil_div(height, _BLOCK // columns)
+        panels, down = count * ceil_div(width, columns), ceil_div(height, _BLOCK // columns)
         # Each block packs its own panels, so there are no more than give all workers as many.
         while panels * down % workers and panels * down < jobs and (down + 1) * STRIP <= height:
             down += 1
-        rows = _even_piece(height, _ceil_div(height, down), STRIP)
-    boxes = count * _ceil_div(height, rows) * _ceil_div(width, columns)
-    runs = splits or max(_ceil_div(length, step * _STEPS_IN_A_RUN), 1)
+        rows = _even_piece(height, ceil_div(height, down), STRIP)
+    boxes = count * ceil_div(height, rows) * ceil_div(width, columns)
+    runs = splits or max(ceil_div(length, step * _STEPS_IN_A_RUN), 1)
     if splits is None and boxes < workers:
-        runs = max(runs, min(_ceil_div(jobs, boxes), length // (4 * TILE)))
-    runs = min(runs, _ceil_div(length, TILE))
+        runs = max(runs, min(ceil_div(jobs, boxes), length // (4 * TILE)))
+    runs = min(runs, ceil_div(length, TILE))
     shared = boxes if runs > 1 and workers > 1 and boxes < jobs and runs <= 4 * jobs else 0
-    step = TILE if interleaved else min(step, _ceil_div(length, TILE) * TILE)
+    step = TILE if interleaved else min(step, ceil_div(length, TILE) * TILE)
     return _Plan(kernel, transposed, rows, columns, step, runs, shared)
 
 
@@ -84,7 +81,7 @@ def matmul(
     splits: int | None,
     interleaved: bool,
     out_dtype: torch.dtype,
-) -> Launch | None:
+) -> CpuLaunch | None:
     checks.expect("w", w, (*x.shape[:2], x.shape[3], out.shape[3]), x.dtype)
     return _launch(out, x, w, bias, splits, interleaved)
 
@@ -100,7 +97,7 @@ def quantized_matmul(
     nibbles: int,
     program: str,
     captures: Sequence[Tensor],
-) -> Launch | None:
+) -> CpuLaunch | None:
     length, width = x.shape[3], out.shape[3]
     checks.expect("w", w, (*x.shape[:2], length / 2 if nibbles else length, width))  # type: ignore[arg-type]
     for capture in captures:
@@ -129,7 +126,7 @@ def _launch(
     interleaved: bool,
     code: Any = None,
     program: Sequence[Any] = (),
-) -> Launch | None:
+) -> CpuLaunch | None:
     dtype, (batch, heads, height, length), width = x.dtype, x.shape, out.shape[3]
     checks.floating(dtype, out_dtype := out.dtype)
     if splits is not None and splits < 1:
@@ -149,7 +146,7 @@ def _launch(
         *operands, *view(result), *view(bias), *parts,
         plan.transposed, plan.rows, plan.columns, plan.step, interleaved, *program,
     ]  # fmt: skip
-    launch = Launch(load(plan.kernel, dtype, result.dtype), workers, call, code)
+    launch = CpuLaunch(load(plan.kernel, dtype, result.dtype), workers, call, code)
     if result is out:
         return launch
     launch()

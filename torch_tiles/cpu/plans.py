@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from torch_tiles.compat import allocator_for
 from torch_tiles.plans import Launcher, Layout, tensors_in
 
-# Twice as quick as `torch.empty_strided`. Inductor's own code calls it too.
-_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_allocate = allocator_for("cpu")
 
 
 def _detached(x: Any) -> Any:
@@ -35,7 +34,7 @@ def first_run(planner: Callable[..., Any], outputs: Any, args: Sequence[Any]) ->
     launch.tensors = {}
 
     def again(inputs: list[Tensor], layouts: Sequence[Layout]) -> list[Tensor]:
-        made = [_empty_strided_cpu(*layout) for layout in layouts]
+        made = [_allocate(*layout) for layout in layouts]
         launch.run(places, inputs + made)
         return made
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_tiles.cpu import checks
-from torch_tiles.cpu.launch import JOBS_PER_WORKER, Launch, load, view, workers_for
+from torch_tiles.cpu.launch import JOBS_PER_WORKER, CpuLaunch, load, view, workers_for
 from torch_tiles.score.expr import wide
 
 _WORK_PER_VALUE = 16  # in multiply-adds
@@ -23,7 +23,7 @@ def _shares(values: Tensor) -> tuple[int, int]:
 
 def softmax(
     probs: Tensor, scores: Tensor, program: str, captures: Any, sizes: Any, out_dtype: torch.dtype
-) -> Launch:
+) -> CpuLaunch:
     return step((probs, None, None, None), scores, program, captures, sizes, None, None, out_dtype)
 
 
@@ -36,7 +36,7 @@ def step(
     m: Tensor | None,
     l: Tensor | None,
     out_dtype: torch.dtype,
-) -> Launch:
+) -> CpuLaunch:
     checks.floating(out_dtype)
     *rows, _ = shape = scores.shape
     if len(rows) != 3:
@@ -45,13 +45,13 @@ def step(
     m, l = (checks.dense(name, t, rows, wide(scores.dtype)) for name, t in (("m", m), ("l", l)))
     workers, together = _shares(scores)
     call = [*view(scores), results[0], m, l, *results[1:], together, *words]
-    return Launch(load("softmax", scores.dtype, out_dtype), workers, call, compiled)
+    return CpuLaunch(load("softmax", scores.dtype, out_dtype), workers, call, compiled)
 
 
-def divide_rows(out: Tensor, acc: Tensor, l: Tensor) -> Launch:
+def divide_rows(out: Tensor, acc: Tensor, l: Tensor) -> CpuLaunch:
     checks.floating(acc.dtype)
     height, _ = acc.shape
     sums = checks.dense("l", l, (height,), wide(acc.dtype))
     workers, together = _shares(acc)
     call = [*view(acc, acc[None, None]), sums, out, together]
-    return Launch(load("divide_rows", acc.dtype), workers, call)
+    return CpuLaunch(load("divide_rows", acc.dtype), workers, call)

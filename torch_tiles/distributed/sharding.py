@@ -12,6 +12,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo, TupleStrategy
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
+from torch_tiles.arguments import BackwardArguments, ForwardArguments
 from torch_tiles.score import expr as E
 from torch_tiles.score.program import parse
 
@@ -78,30 +79,33 @@ def _inputs(axis: int | None, args: Sequence[Any]) -> list[Any]:
 
 @_rules_for(_ops.scored_attention.default)
 def _attention(*args: Any) -> list[Rule]:
-    if any(isinstance(pages, DTensorSpec) for pages in args[10:]):  # keys don't lead with the batch
-        axes = [axis for axis in _attention_axes(args[3], *args[:2]) if axis != 0]
-        return [([_along(i, args[0])] * 3, [*_inputs(i, args[:10]), Replicate()]) for i in axes]
+    a = ForwardArguments(*args)
+    axes = _attention_axes(a.program, a.query, a.key)
+    if a.pages is None:
+        return [([_along(axis, a.query)] * 3, _inputs(axis, a)) for axis in axes]
     return [
-        ([_along(axis, args[0])] * 3, _inputs(axis, args))
-        for axis in _attention_axes(args[3], *args[:2])
+        ([_along(axis, a.query)] * 3, [*_inputs(axis, a._replace(pages=None)), Replicate()])
+        for axis in axes
+        if axis != 0  # pages don't lead with the batch
     ]
 
 
 @_rules_for(_ops.scored_attention_backward.default)
 def _attention_backward(*args: Any) -> list[Rule]:
-    query, key, _, program, captures, _, _, learned, _, want_keys = args[5:]
+    a = BackwardArguments(*args)
+    query, key, captures = a.query, a.key, a.captures
 
     def outputs(axis: int | None) -> list[Any]:
-        keys = _along(axis if want_keys else None, key)
+        keys = _along(axis if a.want_keys else None, key)
         tables = [
             Partial()
             if axis is not None and captures[i].shape[axis] == 1
             else _along(axis, captures[i])
-            for i in learned
+            for i in a.learned
         ]
         return [_along(axis, query), keys, keys, *tables, _along(axis, query)]
 
-    return [(outputs(axis), _inputs(axis, args)) for axis in _attention_axes(program, query, key)]
+    return [(outputs(axis), _inputs(axis, args)) for axis in _attention_axes(a.program, query, key)]
 
 
 @_rules_for(_ops.tile_states.default)
@@ -111,10 +115,10 @@ def _tile_states(anchor: Any, *rest: Any) -> list[Rule]:
 
 
 def _softmax_rules(outputs: int) -> Callable[..., list[Rule]]:
-    return lambda *args: [
-        ([_along(axis, args[0])] * outputs, _inputs(axis, args))
-        for axis in _axes_for(args[1], [0, 1, 2])
-        if axis is None or args[0].shape[axis] > 1
+    return lambda scores, program, *rest: [
+        ([_along(axis, scores)] * outputs, _inputs(axis, [scores, *rest]))
+        for axis in _axes_for(program, [0, 1, 2])
+        if axis is None or scores.shape[axis] > 1
     ]
 
 
@@ -123,8 +127,8 @@ _rules_for(_ops.scored_softmax_step.default)(_softmax_rules(4))
 
 
 @_rules_for(_ops.divide_rows.default)
-def _divide_rows(*args: Any) -> list[Rule]:
-    return [([_along(axis, args[0])], _inputs(axis, args)) for axis in (None, 0)]
+def _divide_rows(acc: Any, l: Any) -> list[Rule]:
+    return [([_along(axis, acc)], _inputs(axis, [acc, l])) for axis in (None, 0)]
 
 
 @_rules_for(_ops.relayed_matmul.default)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_tiles.ops import checks, paged, quantized_cache, varlen
-from torch_tiles.ops.functions import Call, Step, define_function
+from torch_tiles.ops.functions import OpCall, Preparation, define_function
 from torch_tiles.ops.scored_attention import arrange_attention, length_of
 from torch_tiles.ops.softmax import SoftmaxState, check_state
 from torch_tiles.portable.softmax import finish, weigh
@@ -322,7 +322,7 @@ def _arrange(
     pages: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
-) -> Call:
+) -> OpCall:
     lead = _leading_shape(query, key, value, enable_gqa, pages)
     query = checks.as_4d(checks.autocast(query), lead, expand=True)
     key, k_scale = quantized_cache.unless_learned(key, k_scale, query)
@@ -378,7 +378,7 @@ def _arrange(
     call = arrange_attention(
         query, key, value, program, captures, sizes, sinks, token_major, pages=pages
     )
-    draws = [] if seed is None else [Step(seed, variants.draw_seed, (query.device,))]
+    draws = [] if seed is None else [Preparation(seed, variants.draw_seed, (query.device,))]
 
     def present(results: Any) -> tuple[Tensor, Tensor, Tensor]:
         out, m, l = results

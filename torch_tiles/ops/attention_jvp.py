@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiles.arguments import ForwardArguments, JvpArguments
 from torch_tiles.ops import higher_derivatives as higher
 from torch_tiles.ops.attention_backward import gradients_of
 from torch_tiles.ops.attention_layouts import allocate_results, work_of
@@ -25,12 +26,13 @@ from torch_tiles.score.program import parse
 def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """`scored_attention`'s results, and their tangents. Paged keys are gathered."""
     *operands, text, captures, sizes, states, sinks, token_major, _, pages = args
+    d = ForwardArguments(*tangents)
     dtype, common = operands[0].dtype, derivative_dtype(*operands)
     operands = [x.to(common) for x in operands]
-    steps = [torch.zeros_like(x) if d is None else d.to(x) for x, d in zip(operands, tangents)]
+    steps = [torch.zeros_like(x) if t is None else t.to(x) for x, t in zip(operands, tangents)]
     operands[1:], steps[1:] = ([gathered(x, pages) for x in xs[1:]] for xs in (operands, steps))
     captures, slots = list(captures), []
-    for slot, step in enumerate(tangents[4]):
+    for slot, step in enumerate(d.captures):
         slots.append(-1 if step is None else len(captures))
         captures += [] if step is None else [step.to(captures[slot])]
     program = _with_tables(text, tuple(slots))
@@ -38,8 +40,8 @@ def with_tangents(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
         *operands, program, captures, sizes, states if program == text else None, sinks,
         token_major, *steps, slots,
     )  # fmt: skip
-    if tangents[7] is not None:
-        share = weigh(sinks, m) / l.masked_fill(l == 0, 1.0) * tangents[7]
+    if d.sinks is not None:
+        share = weigh(sinks, m) / l.masked_fill(l == 0, 1.0) * d.sinks
         d_out, d_lse = (d_out - out * share[..., None]).to(out), (d_lse + share).to(l)
     return (out.to(dtype), m, l), (d_out.to(dtype), None, d_lse * l)
 
@@ -61,25 +63,32 @@ def _with_tables(text: str, tangent_slots: tuple[int, ...]) -> str:
 
 
 def _allocate(*args: Any) -> tuple[Tensor, ...]:
-    captures, slots = args[4], args[12]
+    a = JvpArguments(*args)
+    captures, slots = a.captures, a.tangent_slots
     if len(slots) > len(captures) or any(slot >= len(captures) for slot in slots):
         raise ValueError(f"tangent_slots {slots} don't suit {len(captures)} captures")
     moving = [(x, captures[slot]) for x, slot in zip(captures, slots) if slot >= 0]
-    for x, step in (*zip(args[:3], args[9:12]), *moving):
+    for x, step in ((a.query, a.d_query), (a.key, a.d_key), (a.value, a.d_value), *moving):
         if (x.shape, x.dtype, x.device) != (step.shape, step.dtype, step.device):
             raise ValueError(
                 f"a tangent is {step.dtype} {list(step.shape)} on {step.device}, "
                 f"but its tensor is {x.dtype} {list(x.shape)} on {x.device}"
             )
-    out, m, l = allocate_results(*args[:9])
+    out, m, l = allocate_results(*a.without_tangents())
     return out, m, l, torch.empty_like(out), torch.empty_like(l)
 
 
 def _portable(query: Tensor, key: Tensor, *_: Any) -> Chunked:
     whole = portable.attention(query, key)
-    return whole._replace(
-        function=lambda rows, *args: whole.function(rows, *args[:6], args[7], args[9:12], args[12])
-    )
+
+    def of_rows(rows: slice, *args: Any) -> Any:
+        a = JvpArguments(*args)
+        return whole.function(
+            rows, a.query, a.key, a.value, a.program, a.captures, a.sizes, a.sinks,
+            (a.d_query, a.d_key, a.d_value), a.tangent_slots,
+        )  # fmt: skip
+
+    return whole._replace(function=of_rows)
 
 
 def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> list[Tensor]:
@@ -88,13 +97,15 @@ def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> list[Tens
 
 
 def _backward(ctx: Any, *upstream: Tensor | None) -> list[Any]:
-    saved = ctx.saved_tensors
-    args, needs = higher.saved_arguments(ctx, saved[3:]), list(ctx.needs)
-    if any(g is not None for g in upstream[3:]):
+    out, m, l, *saved = ctx.saved_tensors
+    args, needs = JvpArguments(*higher.saved_arguments(ctx, saved)), JvpArguments(*ctx.needs)
+    d_out, _, d_l, *of_tangents = upstream
+    if any(g is not None for g in of_tangents):
         return higher.pull_back(_portable, args, needs, upstream)
     # The tangents were detached, as consistency models do, and the ordinary backward serves.
-    needs[4] = [need and slot < len(args[12]) for slot, need in enumerate(needs[4])]
-    return [*gradients_of(args, needs, saved[:3], upstream[0], upstream[2]), *[None] * 5]
+    learned = [need and i < len(args.tangent_slots) for i, need in enumerate(needs.captures)]
+    wanted = needs.without_tangents()._replace(captures=learned)
+    return [*gradients_of(args.without_tangents(), wanted, (out, m, l), d_out, d_l), *[None] * 5]
 
 
 def _tangent(args: Sequence[Any], tangents: Sequence[Any]) -> Any:

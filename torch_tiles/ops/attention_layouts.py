@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.kernels.plan import is_empty
-from torch_tiles.kernels.target import target_of
 from torch_tiles.ops import checks
 from torch_tiles.ops.quantized_cache import is_readable
 from torch_tiles.routes import Work
 from torch_tiles.score import expr as E
 from torch_tiles.score.program import parse
+from torch_tiles.sizes import is_empty
+from torch_tiles.triton_host.target import target_of
 
 Result = tuple[Tensor, Tensor, Tensor]  # output, m, l
 

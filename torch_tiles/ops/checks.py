@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_tiles.score.expr import MAX_INDEX, wide
+from torch_tiles import compat
+from torch_tiles.score.expr import FLOATS, MAX_INDEX, wide
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PLAIN = (Tensor, torch.nn.Parameter)
 # By name, since importing these is slow. Each passes any op on to the tensors that it stands for.
 _UNDERSTOOD = (
@@ -108,7 +108,7 @@ def require(holds: Any, rule: str, value: Any) -> None:
     elif type(holds) is Tensor and holds.is_cpu and not torch.compiler.is_compiling():
         require(bool(holds), rule, value)
     else:
-        torch._assert_async(holds, rule)
+        compat.assert_on_device(holds, rule)
 
 
 def constant_or_tensor(value: Any, unused: Any, beside: Tensor) -> tuple[Any, Tensor | None]:
@@ -142,7 +142,7 @@ def position(name: str, value: Any) -> Any:
     if torch.compiler.is_exporting() and not _is_static(value):
         # A guard would narrow the range of lengths that the user declared.
         fits = torch.scalar_tensor(value, dtype=torch.int64, device="cpu").abs() < MAX_INDEX
-        torch._assert_async(fits, f"{name} is limited to 2^28 in size")
+        compat.assert_on_device(fits, f"{name} is limited to 2^28 in size")
     elif not -MAX_INDEX < value < MAX_INDEX:
         raise ValueError(f"{name} is limited to 2^28 in size, got {value}")
     return value
@@ -172,7 +172,7 @@ def common_shape(what: str, *shapes: Sequence[int]) -> list[int]:
 
 def autocast_dtype(t: Tensor) -> torch.dtype:
     """The dtype that autocast gives an operand of a matrix product."""
-    if not torch._C._is_any_autocast_enabled() or t.dtype not in FLOATS[:3] or t.is_meta:
+    if not compat.any_autocast_enabled() or t.dtype not in FLOATS[:3] or t.is_meta:
         return t.dtype
     device = t.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else t.dtype
@@ -210,7 +210,7 @@ def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
     """A new result in the rank of the input. It is no view, as autograd limits writes to those."""
     if result.dim() == len(shape):
         return result
-    if result.requires_grad and not torch._C._are_functorch_transforms_active():
+    if result.requires_grad and not compat.under_torch_func():
         return _Reshape.apply(result, shape)
     return torch.ops.aten._unsafe_view.default(result, shape)
 

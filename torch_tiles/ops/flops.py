@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
+from torch_tiles.arguments import BackwardArguments, ForwardArguments
 from torch_tiles.ops import matmul, scored_attention, scored_softmax  # noqa: F401
 
 _ops = torch.ops.tiles
@@ -29,9 +30,10 @@ def _quantized_matmul(x: Any, w: Any, *_: Any, **__: Any) -> int:
 
 
 @register_flop_formula(_ops.scored_attention)
-def _attention(query: Any, key: Any, value: Any, *rest: Any, **_: Any) -> int:
-    pages = rest[7][1] if len(rest) > 7 and rest[7] is not None else 1
-    return (_product(query, key) + _product(query, value)) * pages
+def _attention(*shapes: Any, **_: Any) -> int:
+    a = ForwardArguments(*shapes)
+    pages = 1 if a.pages is None else a.pages[1]
+    return (_product(a.query, a.key) + _product(a.query, a.value)) * pages
 
 
 @register_flop_formula(_ops.scored_attention_jvp)
@@ -41,8 +43,8 @@ def _attention_jvp(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
 
 @register_flop_formula(_ops.scored_attention_backward)
 def _attention_backward(*shapes: Any, **_: Any) -> int:
-    query, key, value = shapes[5:8]
-    return 3 * _product(query, key) + 2 * _product(query, value)
+    a = BackwardArguments(*shapes)
+    return 3 * _product(a.query, a.key) + 2 * _product(a.query, a.value)
 
 
 @register_flop_formula([_ops.scored_softmax, _ops.scored_softmax_step])

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from torch_tiles import plans
-from torch_tiles.kernels.target import tf32_allowed
+from torch_tiles import compat, plans
+from torch_tiles.compat import tf32_allowed
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import define_composite, implementations
 from torch_tiles.plans import OpPlan, layouts_of, tensors_in
 from torch_tiles.routes import machine_of
 
 
-class Step(NamedTuple):
+class Preparation(NamedTuple):
     """A call that makes one of an op's tensors, which must be made anew each time."""
 
     result: Tensor
@@ -31,13 +30,13 @@ class Step(NamedTuple):
     reads: Sequence[int] = ()
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """Apart from the steps' results, the op's tensors stand for the function's, in their order."""
 
     op: Any
     args: tuple[Any, ...]
     present: Callable[[Any], Any]  # the op's outputs, reshaped for the caller
-    steps: Sequence[Step] = ()
+    steps: Sequence[Preparation] = ()
 
     def run(self) -> Any:
         return self.present(self.op(*self.args))
@@ -46,7 +45,7 @@ class Call(NamedTuple):
 def define_function(
     schema: str,
     check: Callable[..., tuple[Any, ...]],
-    arrange: Callable[..., Call],
+    arrange: Callable[..., OpCall],
     autocasts: int = 0,
 ) -> Callable[..., Any]:
     """`check` takes the caller's arguments and gives those of `schema`, which `arrange` takes.
@@ -78,13 +77,7 @@ def define_function(
 
 def _key(name: Hashable, given: Sequence[Any], tensors: list[Tensor]) -> Hashable | None:
     """None if the call can't be planned, or if a mode or a transform expects to see its ops."""
-    if (
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    ):
+    if compat.ops_are_observed():
         return None
     try:
         signature = plans.signature(given, tensors, only_plain=True)
@@ -101,7 +94,7 @@ def _key(name: Hashable, given: Sequence[Any], tensors: list[Tensor]) -> Hashabl
 
 
 def _plan(
-    call: Call, given: list[Tensor], casts: list[tuple[int, torch.dtype]], results: Any
+    call: OpCall, given: list[Tensor], casts: list[tuple[int, torch.dtype]], results: Any
 ) -> _FunctionPlan | None:
     """None if an op has no plan, or if more than views lie between it and the caller's tensors."""
     tensors = tensors_in(call.args)
@@ -125,7 +118,7 @@ def _plan(
     return _DifferentiablePlan(op_plan, casts, steps, views, call)
 
 
-def _repeat(step: Step) -> Callable[[list[Tensor]], Tensor] | None:
+def _repeat(step: Preparation) -> Callable[[list[Tensor]], Tensor] | None:
     function, args, reads = step.function, step.args, step.reads
     if not reads:
         return lambda _: function(*args)
@@ -173,7 +166,7 @@ class _FunctionPlan:
 
 
 class _DifferentiablePlan(_FunctionPlan):
-    def __init__(self, op_plan: OpPlan, casts: Any, steps: Any, views: Any, call: Call) -> None:
+    def __init__(self, op_plan: OpPlan, casts: Any, steps: Any, views: Any, call: OpCall) -> None:
         super().__init__(op_plan, casts, steps)
         self._views, self._present = views, call.present
         self.gradient: Any = implementations[call.op].gradient

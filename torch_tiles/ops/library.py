@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from torch_tiles.kernels.target import target_of, tf32_allowed
+from torch_tiles import compat
+from torch_tiles.compat import tf32_allowed
 from torch_tiles.plans import OpPlan, PlannedOp, tensors_in
 from torch_tiles.revision import REVISION
 from torch_tiles.routes import Choice, Route, Work, choose_route, machine_of
+from torch_tiles.triton_host.target import target_of
 
 _library = torch.library.Library("tiles", "DEF")
 _UNDER_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
@@ -35,7 +36,7 @@ class Implementation:
 
     @property
     def planner(self) -> Callable[..., None]:
-        return _resolve(f"torch_tiles.kernels.{self.planner_name}")
+        return _resolve(f"torch_tiles.triton_host.{self.planner_name}")
 
     def choice(self, *args: Any) -> Choice:
         return choose_route(self.work(*args), machine_of(args[0].device))
@@ -52,7 +53,9 @@ class Implementation:
 
     @functools.cached_property
     def on_triton(self) -> PlannedOp:
-        first_run = functools.partial(_resolve("torch_tiles.kernels.eager:first_run"), self.planner)
+        first_run = functools.partial(
+            _resolve("torch_tiles.triton_host.eager:first_run"), self.planner
+        )
         return PlannedOp(self.allocate, first_run, lambda x: (target_of(x.device), tf32_allowed()))
 
     def in_pytorch(self, *args: Any) -> Any:
@@ -60,7 +63,7 @@ class Implementation:
         return outputs
 
     def _fill_in_pytorch(self, outputs: Any, args: Sequence[Any]) -> None:
-        with torch._C._DisableAutocast():
+        with compat.autocast_disabled():
             for output, found in zip(tensors_in(outputs), tensors_in(self.portable(*args))):
                 output.copy_(found)
 
@@ -123,11 +126,9 @@ def define(
     recorded = _as_function(op, gradient, vmap)
 
     def with_autograd(*args: Any) -> Any:
-        if forward_ad._current_level >= 0 or (
-            torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        ):
+        if compat.in_forward_mode() or _learns(args):
             return recorded(*mended(args))
-        with torch._C._AutoDispatchBelowAutograd():
+        with compat.below_autograd():
             return op(*mended(args))
 
     _library.impl(name, with_autograd, "Autograd")
@@ -172,7 +173,7 @@ def _as_function(
         )
 
     def forward(*flat: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with compat.below_autograd():
             outputs = op(*pack(flat))
         return tuple(outputs) if isinstance(outputs, list) else outputs
 
@@ -222,7 +223,7 @@ def _as_function(
         duals = rule and _forward_mode_comes_first(flat) and [*map(_as_dual, flat)]
         if rule and duals and any(tangent is not None for _, tangent in duals):
             pairs = zip(*rule(*map(pack, zip(*duals))))
-            outputs = tuple(y if d is None else torch._make_dual(y, d, 0) for y, d in pairs)
+            outputs = tuple(y if d is None else compat.make_dual(y, d) for y, d in pairs)
         else:
             outputs = function.apply(*flat)
         return list(outputs) if returns_list else outputs
@@ -233,16 +234,19 @@ def _as_function(
 def _forward_mode_comes_first(args: Sequence[Any]) -> bool:
     """If so, one kernel gives the outputs and their tangents. A Function's `jvp` would run after
     its forward, which is needed only so that a backward finds tangents on what it saved."""
-    if transform := torch._C._functorch.peek_interpreter_stack():
-        return transform.key() == torch._C._functorch.TransformType.Jvp
-    learns = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-    return forward_ad._current_level >= 0 and not learns
+    if transform := compat.innermost_transform():
+        return transform == "Jvp"
+    return compat.in_forward_mode() and not _learns(args)
+
+
+def _learns(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and compat.any_requires_grad(*args)
 
 
 def _as_dual(x: Any) -> tuple[Any, Tensor | None]:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         return x, None
-    primal, tangent = torch._unpack_dual(x, 0)
+    primal, tangent = compat.unpack_dual(x)
     return (x, None) if tangent is None else (primal, tangent)
 
 

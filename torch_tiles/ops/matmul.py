@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiles.ops import checks, quantized
-from torch_tiles.ops.functions import Call, define_function
+from torch_tiles.ops.functions import OpCall, define_function
 from torch_tiles.ops.relayed_matmul import relayed_matmul
 from torch_tiles.portable.quantized import unpacked
 from torch_tiles.score.dequantization import STORED_DTYPES, Nibbles
@@ -121,7 +121,7 @@ def _arrange(
     scales: Tensor | None = None,
     zero_points: Tensor | None = None,
     packed: bool = False,
-) -> Call:
+) -> OpCall:
     x, w = checks.autocast(x), checks.autocast(w)
     tables = [t for t in (scales, zero_points) if t is not None]
     lead = checks.common_shape("the operands", x.shape[:-2], w.shape[:-2])
@@ -148,7 +148,7 @@ def _arrange(
                 quantized.quantized_matmul,
                 (nibbles.value, quantized.scaling(tables, x.shape[3]), tables),
             )
-    return Call(
+    return OpCall(
         op,
         (x, w, bias, splits and min(splits, MOST_SPLITS), interleaved, dtype, *quantization),
         lambda out: torch.ops.aten._unsafe_view.default(out, shape),  # no view, like `matmul`'s

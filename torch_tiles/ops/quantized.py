@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiles.kernels.plan import is_empty
 from torch_tiles.ops import checks
 from torch_tiles.ops.library import Gradient, Implementation, define
 from torch_tiles.ops.quantized_cache import is_readable
@@ -20,6 +19,7 @@ from torch_tiles.score import dequantization
 from torch_tiles.score import expr as E
 from torch_tiles.score.dequantization import BYTES, STORED, STORED_DTYPES, Nibbles
 from torch_tiles.score.program import Program
+from torch_tiles.sizes import is_empty
 
 _TABLE_DTYPES = (*checks.FLOATS, *BYTES, torch.int16, torch.int32, torch.int64)
 
@@ -109,13 +109,14 @@ def _save(ctx: Any, args: Any, _: Tensor) -> list[Tensor]:
 
 def _backward(ctx: Any, upstream: Tensor) -> list[Any]:
     w, *captures = ctx.saved_tensors
-    if ctx.needs[1] or any(ctx.needs[-1]):
+    needs_x, needs_w, needs_bias, *_, needs_captures = ctx.needs
+    if needs_w or any(needs_captures):
         raise NotImplementedError("quantized_matmul gives no gradient to its weights or scales")
     d_x = None
-    if ctx.needs[0]:
+    if needs_x:
         weights = portable.dequantized(w, ctx.nibbles, ctx.program, captures).to(ctx.dtype)
         d_x = product(upstream.to(ctx.dtype), weights.mT)
-    d_bias = upstream.to(ctx.bias_dtype) if ctx.needs[2] else None
+    d_bias = upstream.to(ctx.bias_dtype) if needs_bias else None
     return [d_x, None, d_bias, *[None] * 5, [None] * len(captures)]
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from torch_tiles.kernels.target import target_of
+from torch_tiles import compat
 from torch_tiles.ops import checks
 from torch_tiles.portable.pages import gathered
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
 from torch_tiles.score.dequantization import CACHE_DTYPES
 from torch_tiles.score.expr import Expr
+from torch_tiles.triton_host.target import target_of
 
 _FIRST_WITH_E4M3 = 89
 
@@ -56,7 +56,7 @@ def check_scales(query: Any, key: Any, value: Any, k_scale: Any, v_scale: Any) -
 def unless_learned(x: Tensor, scale: Tensor | None, query: Tensor) -> tuple[Tensor, Tensor | None]:
     """If either may need a derivative, which the kernels don't give, PyTorch dequantises."""
     learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, scale))
-    if x.dtype not in CACHE_DTYPES or not (learns or forward_ad._current_level >= 0):
+    if x.dtype not in CACHE_DTYPES or not (learns or compat.in_forward_mode()):
         return x, scale
     x = x.to(E.wide(query.dtype))
     return (x if scale is None else x * scale).to(query.dtype), None

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiles.arguments import ForwardArguments
 from torch_tiles.cpu.processor import FEW_ROWS
-from torch_tiles.kernels.alignment import guard_on_alignment
-from torch_tiles.kernels.plan import is_empty, known
-from torch_tiles.kernels.target import target_of
 from torch_tiles.ops.attention_backward import gradients_of, scored_attention_backward
 from torch_tiles.ops.attention_jvp import with_tangents
 from torch_tiles.ops.attention_layouts import Result, allocate_results, work_of
-from torch_tiles.ops.functions import Call, Step
+from torch_tiles.ops.functions import OpCall, Preparation
 from torch_tiles.ops.library import Gradient, Implementation, define, fold_into_batch
 from torch_tiles.ops.quantized_cache import is_readable
 from torch_tiles.portable import attention as portable
@@ -27,6 +25,9 @@ from torch_tiles.score.masking import masking_of
 from torch_tiles.score.program import Program, parse
 from torch_tiles.score.spans import key_span, query_span
 from torch_tiles.score.tile_states import TILE, states_shape
+from torch_tiles.sizes import is_empty, known
+from torch_tiles.triton_host.alignment import guard_on_alignment
+from torch_tiles.triton_host.target import target_of
 
 __all__ = [
     "arrange_attention",
@@ -51,7 +52,7 @@ def arrange_attention(
     token_major: bool,
     share_map: Callable[[Callable[[], Tensor]], Tensor] = lambda make: make(),
     pages: Tensor | None = None,
-) -> Call:
+) -> OpCall:
     """`scored_attention`, after a tile map if it needs one. `share_map` may reuse one."""
     key, value = (x if is_readable(x.dtype, x.device) else x.to(query.dtype) for x in (key, value))
     length = length_of(key, pages)
@@ -71,7 +72,9 @@ def arrange_attention(
             tiles = states_shape(program.analysed, tuple(shape))[2:]
             shape += [n if isinstance(n, int) else torch.sym_max(n, 2) for n in tiles]
         args = query.detach(), program.text, detached, sizes, shape
-        steps.append(Step(tile_states(*args), tile_states, args, [0, *range(3, 3 + len(captures))]))
+        steps.append(
+            Preparation(tile_states(*args), tile_states, args, [0, *range(3, 3 + len(captures))])
+        )
         return steps[0].result
 
     mapped = _needs_map(
@@ -79,7 +82,7 @@ def arrange_attention(
     )
     states = share_map(make_map) if mapped else None
     args = query, key, value, program.text, captures, sizes, states, sinks, token_major
-    return Call(scored_attention, (*args, any(learning), pages), tuple, steps)
+    return OpCall(scored_attention, (*args, any(learning), pages), tuple, steps)
 
 
 def attend(*args: Any, **kwargs: Any) -> Result:
@@ -134,7 +137,7 @@ tile_states = define(
     " -> Tensor",
     Implementation(
         _allocate_states,
-        lambda *args: Work(torch.int8, is_empty(*args[-1])),
+        lambda anchor, program, captures, sizes, shape: Work(torch.int8, is_empty(*shape)),
         _portable_states,
         "tile_map:plan_tile_states",
         "attention:tile_states",
@@ -143,41 +146,41 @@ tile_states = define(
 )
 
 
-def _pages_in(args: Sequence[Any]) -> Tensor | None:
-    return args[10] if len(args) > 10 else None
-
-
 def _work(*args: Any) -> Work:
-    work, pages = work_of(*args), _pages_in(args)
+    work, pages = work_of(*args), ForwardArguments(*args).pages
     return (
         work if pages is None else work._replace(is_empty=work.is_empty or is_empty(*pages.shape))
     )
 
 
 def _portable(*args: Any) -> list[Tensor]:
-    query, key, value, program, captures, sizes, _, sinks, *_ = args
-    key, value = (gathered(x, _pages_in(args)) for x in (key, value))
-    return portable.attention(query, key)(query, key, value, program, captures, sizes, sinks)
+    a = ForwardArguments(*args)
+    key, value = (gathered(x, a.pages) for x in (a.key, a.value))
+    in_chunks = portable.attention(a.query, key)
+    return in_chunks(a.query, key, value, a.program, a.captures, a.sizes, a.sinks)
 
 
 def _save(ctx: Any, args: Any, results: Result) -> list[Tensor | None]:
-    query, key, value, ctx.program, captures, ctx.sizes, states, sinks, *_ = args
+    a = ForwardArguments(*args)
+    ctx.program, ctx.sizes = a.program, a.sizes
     ctx.mark_non_differentiable(results[1])  # m is a shift; l carries the gradient of the lse
     ctx.set_materialize_grads(False)
-    return [*results, query, key, value, states, sinks, _pages_in(args), *captures]
+    return [*results, a.query, a.key, a.value, a.states, a.sinks, a.pages, *a.captures]
 
 
 def _backward(ctx: Any, d_out: Tensor | None, _: Any, d_l: Tensor | None) -> list[Any]:
     out, m, l, query, key, value, states, sinks, pages, *captures = ctx.saved_tensors
-    args = query, key, value, ctx.program, captures, ctx.sizes, states, sinks
-    return [*gradients_of(args, ctx.needs, (out, m, l), d_out, d_l, pages), None, None, None]
+    args = ForwardArguments(
+        query, key, value, ctx.program, captures, ctx.sizes, states, sinks, None, None, pages
+    )
+    found = gradients_of(args, ForwardArguments(*ctx.needs), (out, m, l), d_out, d_l)
+    return [*found, None, None, None]
 
 
 def _vmap(op: Any, size: int, dims: Any, *args: Any) -> Any:
-    by_batch = any("b" in root.reads for root in parse(args[3]).roots)
-    return (
-        None if by_batch or _pages_in(args) is not None else fold_into_batch(op, size, dims, *args)
-    )
+    a = ForwardArguments(*args)
+    by_batch = any("b" in root.reads for root in parse(a.program).roots)
+    return None if by_batch or a.pages is not None else fold_into_batch(op, size, dims, *args)
 
 
 # Query is [batch, heads, rows, size]; head h reads key head h // (heads / key heads). `sinks` is

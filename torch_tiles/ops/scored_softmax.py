@@ -48,12 +48,13 @@ def _through_program(
         )
         return found.expand_as(d_logits).sum_to_size(like.shape).to(like.dtype)
 
+    needs_scores, _, needs_captures, *_ = ctx.needs
     d_captures = [
-        gradient(learned_table(score, i), t) if ctx.needs[2][i] else None
+        gradient(learned_table(score, i), t) if needs_captures[i] else None
         for i, t in enumerate(captures)
     ]
     return [
-        gradient(E.score(score.dtype), scores) if ctx.needs[0] else None,
+        gradient(E.score(score.dtype), scores) if needs_scores else None,
         None,
         d_captures,
         None,
@@ -67,8 +68,8 @@ def _allocate(
     return scores.new_empty(scores.shape, dtype=dtype)
 
 
-def _portable(*args: Any) -> Tensor:
-    return portable.softmax(portable.logits(*args[:4]))
+def _portable(scores: Tensor, program: str, captures: Any, sizes: Any, _: torch.dtype) -> Tensor:
+    return portable.softmax(portable.logits(scores, program, captures, sizes))
 
 
 def _save(ctx: Any, args: Any, probs: Tensor) -> list[Tensor]:
@@ -81,8 +82,8 @@ def _backward(ctx: Any, d_probs: Tensor) -> list[Any]:
     dtype = E.wide(scores.dtype)
     if probs.dtype.itemsize < scores.dtype.itemsize:  # too coarse to differentiate from
         probs = scored_softmax(scores, ctx.program, captures, ctx.sizes, dtype)
-    pulled = d_probs.to(dtype) * probs.to(dtype)
-    d_logits = pulled - probs.to(dtype) * pulled.sum(-1, keepdim=True)
+    weighted = d_probs.to(dtype) * probs.to(dtype)
+    d_logits = weighted - probs.to(dtype) * weighted.sum(-1, keepdim=True)
     return [*_through_program(ctx, d_logits, scores, captures), None]
 
 
@@ -95,13 +96,17 @@ scored_softmax = define(
 )
 
 
-def _allocate_step(scores: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _allocate_step(
+    scores: Tensor, program: str, captures: Any, sizes: Any, m: Any, l: Any, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
     rows = (scores.new_empty(scores.shape[:3], dtype=E.wide(scores.dtype)) for _ in range(3))
-    return _allocate(scores, args[0], args[1], args[2], args[5]), *rows
+    return _allocate(scores, program, captures, sizes, dtype), *rows
 
 
-def _portable_step(*args: Any) -> tuple[Tensor, ...]:
-    return portable.step(portable.logits(*args[:4]), *args[4:6])
+def _portable_step(
+    scores: Tensor, program: str, captures: Any, sizes: Any, m: Any, l: Any, _: torch.dtype
+) -> tuple[Tensor, ...]:
+    return portable.step(portable.logits(scores, program, captures, sizes), m, l)
 
 
 def _save_step(ctx: Any, args: Any, outputs: Any) -> list[Tensor]:
@@ -126,9 +131,10 @@ def _backward_step(
     candidates = torch.cat([old[..., None], logits], -1)
     highest = (candidates == candidates.amax(-1, keepdim=True)) & (candidates > -math.inf)
     shares = highest * (d_m / highest.sum(-1).clamp(min=1))[..., None]
+    *_, needs_m, needs_l, _ = ctx.needs
     d_state = [
-        d_old + shares[..., 0] if ctx.needs[4] else None,
-        d_l * alpha if ctx.needs[5] else None,
+        d_old + shares[..., 0] if needs_m else None,
+        d_l * alpha if needs_l else None,
     ]
     return [*_through_program(ctx, d_logits + shares[..., 1:], scores, captures), *d_state, None]
 

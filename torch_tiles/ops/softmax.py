@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_tiles.ops import checks
-from torch_tiles.ops.functions import Call, define_function
+from torch_tiles.ops.functions import OpCall, define_function
 from torch_tiles.ops.scored_softmax import divide_rows, scored_softmax, scored_softmax_step
 from torch_tiles.score import expr as E
 from torch_tiles.score import variants
@@ -162,13 +162,13 @@ def _arrange_softmax(
     causal: bool,
     dtype: Any,
     scale_tensor: Tensor | None = None,
-) -> Call:
+) -> OpCall:
     # As for `torch.softmax`, autocast on a GPU means float32.
     widened = scores.is_cuda and torch.is_autocast_enabled("cuda")
     dtype = dtype or (E.wide(scores.dtype) if widened else scores.dtype)
     args = _scored(scores, scale if scale_tensor is None else scale_tensor, mask, causal, (0, 0))
     shape = scores.shape
-    return Call(scored_softmax, (*args, dtype), lambda probs: checks.reshaped(probs, shape))
+    return OpCall(scored_softmax, (*args, dtype), lambda probs: checks.reshaped(probs, shape))
 
 
 def _arrange_tile(
@@ -181,21 +181,21 @@ def _arrange_tile(
     place: Any,
     dtype: Any,
     scale_tensor: Tensor | None = None,
-) -> Call:
+) -> OpCall:
     args = _scored(scores, scale if scale_tensor is None else scale_tensor, mask, causal, place)
     state = (None if t is None else t.reshape(args[0].shape[:3]) for t in (m, l))
     shapes = scores.shape, *[scores.shape[:-1]] * 3
-    return Call(
+    return OpCall(
         scored_softmax_step,
         (*args, *state, dtype or scores.dtype),
         lambda outputs: tuple(map(checks.reshaped, outputs, shapes)),
     )
 
 
-def _arrange_finish(acc: Tensor, l: Tensor) -> Call:
+def _arrange_finish(acc: Tensor, l: Tensor) -> OpCall:
     shape, rows = acc.shape, math.prod(acc.shape[:-1])
     args = acc.reshape(rows, shape[-1]), l.reshape(rows)
-    return Call(divide_rows, args, lambda out: checks.reshaped(out, shape))
+    return OpCall(divide_rows, args, lambda out: checks.reshaped(out, shape))
 
 
 _softmax_finish = define_function(

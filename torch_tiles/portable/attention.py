@@ -126,14 +126,14 @@ def _backward_of_rows(
     if program.normalises:
         divisor = l if program.nan_rows else l.masked_fill(l == 0, 1.0)
         weights = weigh(weights, m[..., None]) / divisor[..., None]
-    kept, d_scores, pull = weights, _product(d_out, value.mT), torch.zeros_like(m)
+    kept, d_scores, row_delta = weights, _product(d_out, value.mT), torch.zeros_like(m)
     if program.weight:
         weight = evaluate(program.weight, box)
         kept, d_scores = kept * weight, d_scores * weight
     if program.normalises:
         terms = weights * d_scores
-        pull = terms.sum(3)
-        delta = pull if d_l is None else pull - d_l[:, :, rows] * l
+        row_delta = terms.sum(3)
+        delta = row_delta if d_l is None else row_delta - d_l[:, :, rows] * l
         d_scores = terms - weights * delta[..., None]
     tables = [learned_table(program.score, slot) for slot in learned]
     d_products, *d_tables = (
@@ -149,4 +149,4 @@ def _backward_of_rows(
         index = torch.broadcast_tensors(*(evaluate(i, box) for i in table.args))
         total = gradient.new_zeros(captures[table.value].shape)
         found.append(total.index_put(index, gradient.sum_to_size(index[0].shape), accumulate=True))
-    return [*found, pull]
+    return [*found, row_delta]

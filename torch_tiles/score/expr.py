@@ -17,6 +17,7 @@ import torch
 from torch_tiles.score.operations import OPERATIONS
 
 HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 LOADS = ("load", "table")  # a table is known to hold no mask, and may receive a gradient
 OVER_TILE = ("tile_min", "tile_max")
 MAX_INDEX = 2**28  # on positions and sizes, so that sums of a few still fit 32 bits

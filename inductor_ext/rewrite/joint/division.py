@@ -1,4 +1,4 @@
-"""Respell a division that Inductor fails on, as in Longformer under dynamic shapes.
+"""Rewrite a division that Inductor fails on, as in Longformer under dynamic shapes.
 
 Its range analysis raises when it truncates a quotient of two unbounded integers.
 """

@@ -1,7 +1,7 @@
 """Leave the attention that we declined to Inductor's patterns, where they give eager's result.
 
 They swap it for SDPA, which differs on fully masked rows: it gives zeros for NaN, and wrong
-gradients under a finite fill. A softmax is hidden from them by respelling its division.
+gradients under a finite fill. A softmax is hidden from them by rewriting its division.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from inductor_ext.compat import FEWEST_SOUND_SDPA_KEYS
 from inductor_ext.match.axes import equal
 from inductor_ext.rewrite.joint.nodes import call_before, retarget, value_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_FEWEST_KEYS = 16  # below it, ATen's fused CPU kernel turns a NaN query into zeros
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _COPIES = (aten.expand.default, aten.clone.default, aten.alias.default)
 _UNCHANGING = (*_RESHAPES, *_COPIES, prims.convert_element_type.default)
@@ -73,7 +73,7 @@ def _make_safe_to_fuse(softmax: Node, scores: _Scores) -> bool:
     if not _calls(total, aten.sum.dim_IntList):
         return True
     along_keys = [d % probs.dim() for d in total.args[1]] == [probs.dim() - 1]  # type: ignore[union-attr]
-    few_keys = probs.is_cpu and statically_known_true(probs.shape[-1] < _FEWEST_KEYS)
+    few_keys = probs.is_cpu and statically_known_true(probs.shape[-1] < FEWEST_SOUND_SDPA_KEYS)
     plain_scales = all(isinstance(x, int | float) and x != 0 for x in scores.scales)
     if not along_keys or few_keys or not plain_scales or not _keeps_heads_apart(scores.product):
         return False

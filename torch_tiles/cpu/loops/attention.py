@@ -51,7 +51,7 @@ from torch_tiles.cpu.loops.program import (
     NORMALISES,
     REACH_WORDS,
     WEIGHT,
-    Box,
+    TileExtent,
     find_reach,
     is_safe,
     list_blocks,
@@ -100,7 +100,7 @@ class Band(NamedTuple):
 
 
 @loop
-def _prefetch_next(call: Call, box: Box, query: int, queries: int, turn: Turn) -> None:
+def _prefetch_next(call: Call, box: TileExtent, query: int, queries: int, turn: Turn) -> None:
     """These queries' share of what is read after this tile, which short inputs would wait for."""
     head, key = box.h * call.key.sizes[1] // call.query.sizes[1], box.key - box.key % TILE + TILE
     if turn.is_last:
@@ -131,9 +131,9 @@ def _acc_size(call: Call, band: Band) -> int:
 
 @loop
 def _score_tangents(
-    call: Call, program: Pointer, tile: Tile, band: Band, box: Box, at: Pointer
+    call: Call, program: Pointer, tile: Tile, band: Band, box: TileExtent, at: Pointer
 ) -> None:
-    """While `tile.scores` still holds the products."""
+    """While `triton_device.scores` still holds the products."""
     d_scores, queries, nothing = tile.scores + _SQUARE, band.queries + at[0], null(tile.scores)
     keys, d_keys = moved(tile.keys, at[2], 0), moved(tile.keys, TILE + at[2], 0)
     sizes, height = (box.keys, box.queries, words(call.key.sizes[3], queries)), call.query.sizes[2]
@@ -143,8 +143,8 @@ def _score_tangents(
 
 
 @loop
-def _weight_tangents(tile: Tile, d_l: Pointer, box: Box) -> None:
-    """Those of the scores become those of the weights, which `tile.scores` now holds."""
+def _weight_tangents(tile: Tile, d_l: Pointer, box: TileExtent) -> None:
+    """Those of the scores become those of the weights, which `triton_device.scores` now holds."""
     weights, d_weights = tile.scores, tile.scores + _SQUARE
     for i in range(0, box.queries, lanes_of(weights)):
         total = spread(0.0, weights)
@@ -157,7 +157,7 @@ def _weight_tangents(tile: Tile, d_l: Pointer, box: Box) -> None:
 
 @loop
 def _attend_block(
-    call: Call, program: Pointer, tile: Tile, band: Band, box: Box, at: Pointer, turn: Turn
+    call: Call, program: Pointer, tile: Tile, band: Band, box: TileExtent, at: Pointer, turn: Turn
 ) -> None:
     first, scores, like, parts = at[0], tile.scores, call.query.data, _parts(call)
     keys, height = moved(tile.keys, at[2], 0), call.query.sizes[2]
@@ -215,13 +215,13 @@ def _band_at(call: Call, bands: Band, i: int) -> Band:
 
 
 @loop
-def _box_of(call: Call, matrix: int, unit: int, key: int) -> Box:
+def _box_of(call: Call, matrix: int, unit: int, key: int) -> TileExtent:
     """A matrix of keys serves one unit for each band of each head in its group."""
     heads = call.key.sizes[1]
     group, height = call.query.sizes[1] // heads, call.query.sizes[2]
     h, query = matrix % heads * group + unit % group, unit // group * TILE
     keys = min(TILE, call.key.sizes[2] - key)
-    return Box(matrix // heads, h, query, min(TILE, height - query), key, keys)
+    return TileExtent(matrix // heads, h, query, min(TILE, height - query), key, keys)
 
 
 @loop
@@ -274,7 +274,7 @@ def _walk(
 
 
 @loop
-def _clear_dead_strips(call: Call, program: Pointer, band: Band, box: Box) -> bool:
+def _clear_dead_strips(call: Call, program: Pointer, band: Band, box: TileExtent) -> bool:
     dead = 0
     for i in range(box.queries):
         if is_dead(call, program, box.b, box.h, box.query + i, band.m[i]):
@@ -287,7 +287,7 @@ def _clear_dead_strips(call: Call, program: Pointer, band: Band, box: Box) -> bo
 
 
 @loop
-def _finish_tangent(call: Call, band: Band, box: Box, factors: Pointer) -> None:
+def _finish_tangent(call: Call, band: Band, box: TileExtent, factors: Pointer) -> None:
     """The quotient rule. `band.acc` holds the finished output."""
     d_acc = band.acc + _acc_size(call, band)
     for i in range(0, box.queries, lanes_of(factors)):
@@ -299,7 +299,7 @@ def _finish_tangent(call: Call, band: Band, box: Box, factors: Pointer) -> None:
 
 
 @loop
-def _finish(call: Call, program: Pointer, band: Band, box: Box, factors: Pointer) -> None:
+def _finish(call: Call, program: Pointer, band: Band, box: TileExtent, factors: Pointer) -> None:
     finish_rows(call, program, box, band.m, band.l, factors)
     size = call.value.sizes[3]
     for i in range(0, box.queries, lanes_of(factors)):

@@ -29,7 +29,7 @@ from torch_tiles.cpu.loops.lanes import (
 )
 from torch_tiles.cpu.loops.matrices import (
     Matrix,
-    View,
+    TensorView,
     matrix_at,
     moved,
     pack_rows,
@@ -53,7 +53,7 @@ from torch_tiles.cpu.loops.program import (
     NORMALISES,
     REACH_WORDS,
     WEIGHT,
-    Box,
+    TileExtent,
     dead_below,
     find_reach,
     is_safe,
@@ -85,18 +85,18 @@ _LIST = 1 + TILE // STRIP * BLOCK_WORDS  # a count, then the blocks
 
 
 class Call(NamedTuple):
-    query: View
-    key: View
-    value: View
-    d_out: View
-    d_query: View  # any of the three may be absent
-    d_key: View
-    d_value: View
+    query: TensorView
+    key: TensorView
+    value: TensorView
+    d_out: TensorView
+    d_query: TensorView  # any of the three may be absent
+    d_key: TensorView
+    d_value: TensorView
     m: Pointer  # dense, as are the next three
     l: Pointer
     d_l: Pointer
     delta: Pointer
-    states: View
+    states: TensorView
     relay: Relay  # the runs share a matrix's bands
     tables: Pointer
     table_count: int
@@ -120,7 +120,7 @@ class Keys(NamedTuple):
     kept: Pointer  # the weights, their gradients and perhaps the products, of each visited tile
 
 
-class Band(NamedTuple):
+class GradientBand(NamedTuple):
     queries: Pointer  # transposed, as are the next two
     d_out: Pointer
     d_query: Pointer
@@ -134,7 +134,13 @@ class Band(NamedTuple):
 
 @loop
 def _first_visit(
-    call: Call, program: Pointer, keys: Keys, band: Band, box: Box, at: Pointer, kept: Pointer
+    call: Call,
+    program: Pointer,
+    keys: Keys,
+    band: GradientBand,
+    box: TileExtent,
+    at: Pointer,
+    kept: Pointer,
 ) -> None:
     weights, d_weights, first, nothing = kept, kept + _SQUARE, at[0], null(kept)
     products = kept + 2 * _SQUARE if program[GRADIENT_READS_SCORE] else weights
@@ -159,7 +165,7 @@ def _first_visit(
 
 @loop
 def _add_over_queries(
-    total: Pointer, weights: Pointer, rows: Matrix, size: int, box: Box, first: int
+    total: Pointer, weights: Pointer, rows: Matrix, size: int, box: TileExtent, first: int
 ) -> None:
     """total[key] += the sum over the block's queries of weights[key, query] * rows[query]."""
     stride = padded(size, total)
@@ -180,8 +186,8 @@ def _add_over_queries(
 
 @loop
 def _second_visit(
-    call: Call, program: Pointer, keys: Keys, band: Band, box: Box, at: Pointer, kept: Pointer,
-    sums: Pointer,
+    call: Call, program: Pointer, keys: Keys, band: GradientBand, box: TileExtent, at: Pointer,
+    kept: Pointer, sums: Pointer,
 ) -> None:  # fmt: skip
     weights, d_scores, first = kept, kept + _SQUARE, at[0]
     key_size, value_size = call.key.sizes[3], call.value.sizes[3]
@@ -206,7 +212,9 @@ def _second_visit(
 
 
 @loop
-def _open_band(call: Call, program: Pointer, band: Band, box: Box, start: int) -> int:
+def _open_band(
+    call: Call, program: Pointer, band: GradientBand, box: TileExtent, start: int
+) -> int:
     """Returns a bit for each strip with a row that reaches hidden keys: a dead one, or a NaN."""
     for view, columns, rows in (
         (call.query, band.queries, band.query_rows),
@@ -228,7 +236,7 @@ def _open_band(call: Call, program: Pointer, band: Band, box: Box, start: int) -
 
 
 @loop
-def _pack_tile(call: Call, keys: Keys, box: Box, head: int) -> None:
+def _pack_tile(call: Call, keys: Keys, box: TileExtent, head: int) -> None:
     for view, target in ((call.key, keys.keys), (call.value, keys.values)):
         source = matrix_at(view, box.b, head, box.key, 0)
         pack_rows(target.data + box.key * target[1], target[1], source, box.keys, view.sizes[3])
@@ -239,7 +247,7 @@ def _pack_tile(call: Call, keys: Keys, box: Box, head: int) -> None:
 
 @loop
 def _add_band(
-    call: Call, program: Pointer, keys: Keys, band: Band, rows: Box, sums: Pointer,
+    call: Call, program: Pointer, keys: Keys, band: GradientBand, rows: TileExtent, sums: Pointer,
     share: tuple[int, int, int],
 ) -> None:  # fmt: skip
     length, (_, heads, height, key_size) = call.key.sizes[2], call.query.sizes
@@ -251,7 +259,7 @@ def _add_band(
     for second in (False, True):
         kept = keys.kept
         for key in range(first, last, TILE):
-            box = Box(rows.b, rows.h, rows.query, rows.queries, key, min(TILE, length - key))
+            box = TileExtent(rows.b, rows.h, rows.query, rows.queries, key, min(TILE, length - key))
             listed = keys.lists + (REACH_WORDS + key // TILE * _LIST)
             if not second:
                 state = state_at(call.states, reach, box)
@@ -302,7 +310,7 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
         allocate(team, wide, tiles * (3 if program[GRADIENT_READS_SCORE] else 2) * _SQUARE),
     )
     key_width, value_width = padded(key_size, wide), padded(value_size, wide)
-    band = Band(
+    band = GradientBand(
         allocate(team, operand, TILE * key_width),
         allocate(team, operand, TILE * value_width),
         allocate(team, wide, TILE * key_width),
@@ -331,7 +339,7 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
                     keys.packed[tile] = 0
                 for unit in range(run, ceil_div(height, TILE) * group, relay.runs):
                     h, query = head * group + unit % group, unit // group * TILE
-                    rows = Box(b, h, query, min(TILE, height - query), 0, 0)
+                    rows = TileExtent(b, h, query, min(TILE, height - query), 0, 0)
                     _add_band(call, program, keys, band, rows, sums, (i, j, run))
                 if size and arrives_last(relay, matrix):
                     sums = summed(relay, matrix, size) if relay.runs > 1 else own

@@ -14,7 +14,7 @@ from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import add_to, as_wide, ceil_div, is_null
 from torch_tiles.cpu.loops.matrices import (
     Matrix,
-    View,
+    TensorView,
     matrix_at,
     moved,
     store_rows,
@@ -38,10 +38,10 @@ from torch_tiles.score.tile_states import TILE
 
 
 class Call(NamedTuple):
-    a: View
-    b: View
-    out: View
-    bias: View
+    a: TensorView
+    b: TensorView
+    out: TensorView
+    bias: TensorView
     relay: Relay  # without tickets, one job takes all the runs of its block
     transposed: int  # whether `out` and `bias` are those of (a @ b).T
     rows: int  # of a block
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     interleaved: int
 
 
-class Step(NamedTuple):
+class DepthStep(NamedTuple):
     """A part of K, for one block of the matrix (i, j)."""
 
     program: Pointer
@@ -66,7 +66,7 @@ class Step(NamedTuple):
 
 
 @loop
-def operands_of(call: Call, step: Step) -> tuple[Matrix, Matrix]:
+def operands_of(call: Call, step: DepthStep) -> tuple[Matrix, Matrix]:
     a = matrix_at(call.a, step.i, step.j, step.top, step.k)
     return a, matrix_at(call.b, step.i, step.j, step.k, step.left)
 
@@ -90,7 +90,7 @@ def _store(call: Call, sums: Pointer, place: tuple[int, ...], rows: int, columns
 
 
 def blocked_kernel(scratch_for: Callable[..., Any], multiply: Callable[..., None]) -> Any:
-    """`multiply(call, scratch, sums, step)` takes one `Step`."""
+    """`multiply(call, scratch, sums, step)` takes one `DepthStep`."""
 
     @loop
     def kernel(call: Call, program: Pointer, team: Team) -> None:
@@ -118,7 +118,7 @@ def blocked_kernel(scratch_for: Callable[..., Any], multiply: Callable[..., None
                     stop = min(tiles * (run + 1) // relay.runs * TILE, length)
                 for k in range(start, stop, jump):
                     depth = min(call.step, stop - k)
-                    step = Step(program, i, j, top, left, k, rows, columns, depth, k != start)
+                    step = DepthStep(program, i, j, top, left, k, rows, columns, depth, k != start)
                     multiply(call, scratch, sums, step)
                 if run and not shared:
                     add_to(own, sums, size)

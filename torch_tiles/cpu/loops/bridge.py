@@ -16,7 +16,7 @@ from numba.extending import lower_builtin, models, register_jitable, register_mo
 
 from torch_tiles.cpu import processor
 from torch_tiles.cpu.vector.memory import POINTER, Pointer
-from torch_tiles.cpu.vector.values import Value, here, printing, type_of
+from torch_tiles.cpu.vector.values import Vector, here, printing, type_of
 
 _SCALARS = {
     getattr(types, name): getattr(torch, name)
@@ -59,7 +59,7 @@ def _wrapped(x: Any, kind: Any) -> Any:
         return kind.instance_class(*map(_wrapped, items, kind))
     if isinstance(kind, PointerType):
         return Pointer(x, kind.element)
-    return Value(x, kind.element if isinstance(kind, VectorType) else _SCALARS[kind])
+    return Vector(x, kind.element if isinstance(kind, VectorType) else _SCALARS[kind])
 
 
 @functools.cache

@@ -31,7 +31,7 @@ from torch_tiles.cpu.loops.lanes import (
 )
 from torch_tiles.cpu.loops.matrices import (
     Matrix,
-    View,
+    TensorView,
     in_place_or_packed,
     matrix_at,
     pack_rows,
@@ -48,7 +48,7 @@ from torch_tiles.cpu.loops.program import (
     NORMALISES,
     REACH_WORDS,
     WEIGHT,
-    Box,
+    TileExtent,
     find_reach,
     is_safe,
     run,
@@ -102,7 +102,7 @@ def _raise_maximum(state: State, row: int, m: float) -> float:
 
 
 @loop
-def _ahead(view: View) -> int:
+def _ahead(view: TensorView) -> int:
     """How far to prefetch: a tile, or where a matrix is too short to get going, a whole one."""
     if view.sizes[2] > _SHORT:
         return TILE * view.strides[2]
@@ -110,7 +110,7 @@ def _ahead(view: View) -> int:
 
 
 @loop
-def _open(call: Call, view: View, box: Box, scratch: Scratch) -> tuple[Matrix, int]:
+def _open(call: Call, view: TensorView, box: TileExtent, scratch: Scratch) -> tuple[Matrix, int]:
     """The matrix that the box's rows are pieces of, and how many it has listed.
 
     Pages too short for a product of their own are put together.
@@ -137,7 +137,7 @@ def _piece(
 
 @loop
 def _attend_tile(
-    call: Call, program: Pointer, scratch: Scratch, state: State, box: Box, full: bool
+    call: Call, program: Pointer, scratch: Scratch, state: State, box: TileExtent, full: bool
 ) -> None:
     """`box.h` is the group's first head."""
     queries, done = scratch.queries, 0
@@ -151,7 +151,7 @@ def _attend_tile(
         done += count
     for row in range(state.rows):
         scores, (h, query) = scratch.scores + row * _APART, divmod(row, box.queries)
-        one = Box(box.b, box.h + h, query, 1, box.key, box.keys)
+        one = TileExtent(box.b, box.h + h, query, 1, box.key, box.keys)
         store(scratch.maxima, spread(-math.inf, scores))
         run(program, INNER if full else MASKED, one, scores, scores, scratch.maxima)
         if program[NORMALISES]:
@@ -177,7 +177,13 @@ def _attend_tile(
 
 @loop
 def _walk(
-    call: Call, program: Pointer, scratch: Scratch, state: State, box: Box, run: int, runs: int
+    call: Call,
+    program: Pointer,
+    scratch: Scratch,
+    state: State,
+    box: TileExtent,
+    run: int,
+    runs: int,
 ) -> None:
     """One run's share of the visible keys, or with no runs, all keys."""
     length, reach = call.key.sizes[2], scratch.reach
@@ -188,7 +194,7 @@ def _walk(
     start, stop = (length, 0) if runs else (0, length)
     for h in range(heads):
         own = reach + h * REACH_WORDS
-        find_reach(program, Box(box.b, box.h + h, 0, box.queries, 0, 0), own)
+        find_reach(program, TileExtent(box.b, box.h + h, 0, box.queries, 0, 0), own)
         start, stop = min(start, own[0]), max(stop, own[1])
     tiles, shares = ceil_div(max(stop - start, 0), TILE), max(runs, 1)
     for step in range(tiles * run // shares, tiles * (run + 1) // shares):
@@ -196,13 +202,13 @@ def _walk(
         keys = min(TILE, stop - key)
         first, last, full = (keys, 0, heads == 1) if runs else (0, keys, False)
         for h in range(heads if runs else 0):
-            tile = Box(box.b, box.h + h, 0, box.queries, key, keys)
+            tile = TileExtent(box.b, box.h + h, 0, box.queries, key, keys)
             found = state_at(call.states, reach + h * REACH_WORDS, tile)
             seen = scan(program, tile, 1) if found == PARTIAL else (0, keys * (found == FULL), True)
             if seen[0] < seen[1]:
                 first, last, full = min(first, seen[0]), max(last, seen[1]), full and seen[2]
         if first < last:
-            visible = Box(box.b, box.h, 0, box.queries, key + first, last - first)
+            visible = TileExtent(box.b, box.h, 0, box.queries, key + first, last - first)
             _attend_tile(call, program, scratch, state, visible, full)
 
 
@@ -216,9 +222,9 @@ def _merge(state: State, other: State) -> None:
 
 
 @loop
-def _finish(call: Call, program: Pointer, state: State, box: Box, factors: Pointer) -> None:
+def _finish(call: Call, program: Pointer, state: State, box: TileExtent, factors: Pointer) -> None:
     for h in range(state.rows // box.queries):
-        first, own = h * box.queries, Box(box.b, box.h + h, 0, box.queries, 0, 0)
+        first, own = h * box.queries, TileExtent(box.b, box.h + h, 0, box.queries, 0, 0)
         finish_rows(call, program, own, state.m + first, state.l + first, factors)
         acc = state.acc + first * state.stride
         for query in range(box.queries):
@@ -252,7 +258,7 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
         if job < 0:
             return
         matrix, run = divmod(job, relay.runs)
-        box = Box(matrix // heads, matrix % heads * group, 0, height, 0, 0)
+        box = TileExtent(matrix // heads, matrix % heads * group, 0, height, 0, 0)
         for h in range(group):
             target = scratch.queries.data + h * height * query_stride
             queries = matrix_at(call.query, box.b, box.h + h, 0, 0)

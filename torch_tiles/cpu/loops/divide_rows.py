@@ -8,14 +8,14 @@ import torch
 
 from torch_tiles.cpu.loops.bridge import PointerType, loop
 from torch_tiles.cpu.loops.lanes import ceil_div, lanes_of, load, store
-from torch_tiles.cpu.loops.matrices import View, matrix_at
+from torch_tiles.cpu.loops.matrices import TensorView, matrix_at
 from torch_tiles.cpu.loops.team import Team, next_job, view_of
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.expr import wide
 
 
 class Call(NamedTuple):
-    acc: View  # one matrix
+    acc: TensorView  # one matrix
     l: Pointer
     out: Pointer
     rows: int  # in a job

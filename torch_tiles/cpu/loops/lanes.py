@@ -10,7 +10,7 @@ import torch
 from torch_tiles.cpu.loops.bridge import loop, vector_code
 from torch_tiles.cpu.vector import functions, products, values
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import Value, constant, here
+from torch_tiles.cpu.vector.values import Vector, constant, here
 from torch_tiles.score.expr import wide
 
 larger = vector_code(values.larger)
@@ -18,43 +18,43 @@ where = vector_code(values.where)
 
 
 @vector_code
-def lanes_of(like: Pointer) -> Value:
+def lanes_of(like: Pointer) -> Vector:
     return constant(here.processor.lanes(like.dtype), torch.int64)
 
 
 @vector_code
-def load(source: Pointer, count: Any = None, stride: Any = None) -> Value:
+def load(source: Pointer, count: Any = None, stride: Any = None) -> Vector:
     return source.load(here.processor.lanes(source.dtype), count, stride)
 
 
 @vector_code
-def store(target: Pointer, x: Value, count: Any = None) -> None:
+def store(target: Pointer, x: Vector, count: Any = None) -> None:
     target.store(x, count)
 
 
 @vector_code
-def spread(x: Value, like: Pointer) -> Value:
+def spread(x: Vector, like: Pointer) -> Vector:
     return x.to(wide(like.dtype)).spread(here.processor.lanes(like.dtype))
 
 
 @vector_code
-def largest(x: Value) -> Value:
+def largest(x: Vector) -> Vector:
     return values.reduce(values.larger, x)
 
 
 @vector_code
-def total_of(x: Value) -> Value:
-    return values.reduce(Value.__add__, x)
+def total_of(x: Vector) -> Vector:
+    return values.reduce(Vector.__add__, x)
 
 
 @vector_code
-def shift_of(m: Value) -> Value:
+def shift_of(m: Vector) -> Vector:
     """What to subtract from a row's scores. A row of -inf has weights of zero, not NaN."""
     return values.where(m == -math.inf, 0.0, m)
 
 
 @vector_code
-def weigh(x: Value, shift: Value, like: Pointer | None = None) -> Value:
+def weigh(x: Vector, shift: Vector, like: Pointer | None = None) -> Vector:
     """exp(x - shift), as exact as `like`'s dtype. Subtract first: at a fill, only that cancels."""
     return functions.exp_of_negative(x - shift, x.dtype if like is None else like.dtype)
 
@@ -75,7 +75,7 @@ def viewed_like(memory: Pointer, like: Pointer) -> Pointer:
 
 
 @vector_code
-def is_null(pointer: Pointer) -> Value:
+def is_null(pointer: Pointer) -> Vector:
     return pointer.address == 0
 
 
@@ -85,7 +85,7 @@ def null(like: Pointer) -> Pointer:
 
 
 @vector_code
-def padded(count: Value, like: Pointer) -> Value:
+def padded(count: Vector, like: Pointer) -> Vector:
     return here.processor.padded(count, like.dtype)
 
 

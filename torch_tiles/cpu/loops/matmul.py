@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from torch_tiles.cpu.loops.blocked import Call, Step, blocked_kernel, operands_of, types_of_call
+from torch_tiles.cpu.loops.blocked import (
+    Call,
+    DepthStep,
+    blocked_kernel,
+    operands_of,
+    types_of_call,
+)
 from torch_tiles.cpu.loops.bridge import loop, vector_code
 from torch_tiles.cpu.loops.lanes import as_operand, ceil_div, null, padded, viewed_like
 from torch_tiles.cpu.loops.matrices import (
@@ -21,7 +27,7 @@ from torch_tiles.cpu.loops.matrices import (
 )
 from torch_tiles.cpu.loops.team import Team, allocate
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import Value, constant, here
+from torch_tiles.cpu.vector.values import Vector, constant, here
 from torch_tiles.score.tile_states import TILE
 
 __all__ = ["Call", "kernel", "types_of_call"]
@@ -29,7 +35,7 @@ _SLAB = 24  # rows between prefetches: whole register tiles of each height
 
 
 @vector_code
-def _multiplies(like: Pointer) -> Value:
+def _multiplies(like: Pointer) -> Vector:
     return constant(here.processor.multiplies(like.dtype), torch.bool)
 
 
@@ -43,7 +49,7 @@ def _scratch_for(call: Call, team: Team) -> tuple[Matrix, Pointer]:
 
 
 @loop
-def _multiply(call: Call, scratch: tuple[Matrix, Pointer], sums: Pointer, step: Step) -> None:
+def _multiply(call: Call, scratch: tuple[Matrix, Pointer], sums: Pointer, step: DepthStep) -> None:
     (a, b), (rows, columns, depth, adds) = operands_of(call, step), step[6:]
     left, panel = scratch
     each = per_word(panel)

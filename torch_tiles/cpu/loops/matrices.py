@@ -12,11 +12,11 @@ from torch_tiles.cpu.processor import FEW_ROWS, LINE_BYTES, STRIP
 from torch_tiles.cpu.vector import memory, narrow, products
 from torch_tiles.cpu.vector.control import either
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import Value, constant, here
+from torch_tiles.cpu.vector.values import Vector, constant, here
 from torch_tiles.score.tile_states import TILE
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     """A 4-d tensor. `data` is null for one that is absent."""
 
     data: Pointer
@@ -31,38 +31,40 @@ class Matrix(NamedTuple):
 
 
 @loop
-def matrix_at(view: View, b: int, h: int, row: int, column: int) -> Matrix:
+def matrix_at(view: TensorView, b: int, h: int, row: int, column: int) -> Matrix:
     strides = view.strides
     start = b * strides[0] + h * strides[1] + row * strides[2] + column * strides[3]
     return Matrix(view.data + start, strides[2], strides[3])
 
 
 @vector_code
-def per_word(operand: Pointer) -> Value:
+def per_word(operand: Pointer) -> Vector:
     return constant(products.per_word(operand.dtype), torch.int64)
 
 
 @vector_code
-def words(count: Value, operand: Pointer) -> Value:
+def words(count: Vector, operand: Pointer) -> Vector:
     """How many of the operand's words hold so many elements along the depth."""
     return (count + 1) >> 1 if operand.dtype == products.PAIRS else count
 
 
 @vector_code
-def stride_for(count: Value, operand: Pointer) -> Value:
+def stride_for(count: Vector, operand: Pointer) -> Vector:
     """An odd number of vectors, so that a column's elements don't all share a few cache sets."""
     lanes = here.processor.lanes(operand.dtype)
     return padded(count, operand) | lanes
 
 
 @vector_code
-def _words_along(source: Pointer, stride: Value, count: Value, like: Pointer) -> Value:
+def _words_along(source: Pointer, stride: Vector, count: Vector, like: Pointer) -> Vector:
     return products.load_words(source, like.dtype, count, stride)
 
 
 @vector_code
-def _words_across(source: Matrix, row: Value, rows: Value, count: Value, like: Pointer) -> Value:
-    def row_at(i: Value) -> Value:
+def _words_across(
+    source: Matrix, row: Vector, rows: Vector, count: Vector, like: Pointer
+) -> Vector:
+    def row_at(i: Vector) -> Vector:
         start, lanes = source.data + i * source.row_stride, here.processor.lanes(like.dtype)
         return narrow.load_floats(start, lanes, count, source.column_stride)
 
@@ -78,14 +80,14 @@ def _words_across(source: Matrix, row: Value, rows: Value, count: Value, like: P
 
 
 @vector_code
-def _transpose_square(square: Pointer, stride: Value) -> None:
+def _transpose_square(square: Pointer, stride: Vector) -> None:
     places = [square + i * stride for i in range(here.processor.lanes(square.dtype))]
     for place, column in zip(places, memory.transposed([load(place) for place in places])):
         place.store(column)
 
 
 @vector_code
-def _prefetch_line(source: Pointer) -> Value:
+def _prefetch_line(source: Pointer) -> Vector:
     """Returns how many elements a line holds."""
     source.prefetch(level=2)
     return constant(LINE_BYTES // source.dtype.itemsize, torch.int64)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import is_null, padded, viewed_like
-from torch_tiles.cpu.loops.matrices import Matrix, View, matrix_at, pack_rows, prefetch
+from torch_tiles.cpu.loops.matrices import Matrix, TensorView, matrix_at, pack_rows, prefetch
 from torch_tiles.cpu.loops.rows import Call
 from torch_tiles.cpu.loops.team import Team, fail
 from torch_tiles.cpu.programs.layout import Fault
@@ -32,7 +32,7 @@ def _page_at(call: Call, b: int, i: int) -> int:
 
 
 @loop
-def list_pieces(call: Call, view: View, b: int, key: int, keys: int, pieces: Pointer) -> int:
+def list_pieces(call: Call, view: TensorView, b: int, key: int, keys: int, pieces: Pointer) -> int:
     """Cut so many keys at the ends of their pages, and return how many pieces there are.
 
     A piece is (its offset in the view, its keys, the offset from there to the keys a tile later).
@@ -52,7 +52,7 @@ def list_pieces(call: Call, view: View, b: int, key: int, keys: int, pieces: Poi
 
 @loop
 def rows_at(
-    call: Call, view: View, b: int, head: int, key: int, keys: int, room: Pointer
+    call: Call, view: TensorView, b: int, head: int, key: int, keys: int, room: Pointer
 ) -> Matrix:
     """In place, unless they span pages. Those are put together in `room`, which holds a tile."""
     if is_null(call.pages.data):

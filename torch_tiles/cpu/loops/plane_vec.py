@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from torch_tiles.cpu.loops.blocked import Call, Step, blocked_kernel, operands_of, types_of_call
+from torch_tiles.cpu.loops.blocked import (
+    Call,
+    DepthStep,
+    blocked_kernel,
+    operands_of,
+    types_of_call,
+)
 from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import as_operand, null, padded
 from torch_tiles.cpu.loops.matrices import (
@@ -27,7 +33,7 @@ def _scratch_for(call: Call, team: Team) -> tuple[Pointer, Pointer]:
 
 
 @loop
-def _multiply(call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, step: Step) -> None:
+def _multiply(call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, step: DepthStep) -> None:
     (a, b), (rows, columns, depth, adds) = operands_of(call, step), step[6:]
     wide, room = scratch
     operand, stride = as_operand(wide, a.data), padded(depth, wide)

@@ -8,13 +8,13 @@ import torch
 
 from torch_tiles.cpu.loops.bridge import loop, vector_code
 from torch_tiles.cpu.loops.lanes import is_null
-from torch_tiles.cpu.loops.matrices import View, matrix_at
+from torch_tiles.cpu.loops.matrices import TensorView, matrix_at
 from torch_tiles.cpu.loops.team import Team, fail, has_failed, workers_of
 from torch_tiles.cpu.processor import STRIP
 from torch_tiles.cpu.programs.layout import Word
 from torch_tiles.cpu.programs.source import FUNCTION
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import I64, Value, call, constant, here
+from torch_tiles.cpu.vector.values import I64, Vector, call, constant, here
 from torch_tiles.score.tile_states import FULL, PARTIAL, SKIPPED, TILE
 
 # As plain integers, for Numba.
@@ -29,7 +29,7 @@ BLOCK_WORDS = 5
 REACH_WORDS = 4
 
 
-class Box(NamedTuple):
+class TileExtent(NamedTuple):
     """Some queries and keys of one head: at most a tile of each."""
 
     b: int
@@ -42,7 +42,12 @@ class Box(NamedTuple):
 
 @vector_code
 def run(
-    program: Pointer, word: Value, box: Box, source: Pointer, target: Pointer, extra: Pointer
+    program: Pointer,
+    word: Vector,
+    box: TileExtent,
+    source: Pointer,
+    target: Pointer,
+    extra: Pointer,
 ) -> None:
     args: list[Any] = [program, *box, source, target, extra]
     function = here.builder.inttoptr(program[word].ir, FUNCTION.as_pointer())
@@ -50,7 +55,7 @@ def run(
 
 
 @vector_code
-def dead_below(program: Pointer) -> Value:
+def dead_below(program: Pointer) -> Vector:
     return program.view(torch.float64)[Word.DEAD_BELOW]
 
 
@@ -60,13 +65,13 @@ def _few_words() -> Pointer:
 
 
 @vector_code
-def _lowest_bit(bits: Value) -> Value:
-    return Value(call("llvm.cttz", I64, bits.ir, constant(False, torch.bool).ir), torch.int64)
+def _lowest_bit(bits: Vector) -> Vector:
+    return Vector(call("llvm.cttz", I64, bits.ir, constant(False, torch.bool).ir), torch.int64)
 
 
 @vector_code
-def _bit_length(bits: Value) -> Value:
-    return 64 - Value(call("llvm.ctlz", I64, bits.ir, constant(False, torch.bool).ir), torch.int64)
+def _bit_length(bits: Vector) -> Vector:
+    return 64 - Vector(call("llvm.ctlz", I64, bits.ir, constant(False, torch.bool).ir), torch.int64)
 
 
 @loop
@@ -77,7 +82,7 @@ def is_safe(program: Pointer, team: Team) -> bool:
     for worker in range(team.first, team.last if program[CHECK] else 0):
         # Even a worker with no queries of its own checks the shapes that it will rely on.
         for query in range(worker * TILE, max(height, worker * TILE + 1), workers_of(team) * TILE):
-            box = Box(0, 0, query, max(min(TILE, height - query), 0), 0, 0)
+            box = TileExtent(0, 0, query, max(min(TILE, height - query), 0), 0, 0)
             run(program, CHECK, box, fault, fault, fault)
     if fault[0]:
         fail(team, fault[0])
@@ -85,7 +90,7 @@ def is_safe(program: Pointer, team: Team) -> bool:
 
 
 @loop
-def find_reach(program: Pointer, box: Box, reach: Pointer) -> None:
+def find_reach(program: Pointer, box: TileExtent, reach: Pointer) -> None:
     """From the queries' spans: the keys that any of them sees, then those that all of them do."""
     length = program[KEYS]
     first, last, inner_first, inner_last = 0, length, 0, 0 if program[SCAN] else length
@@ -102,7 +107,7 @@ def find_reach(program: Pointer, box: Box, reach: Pointer) -> None:
 
 
 @loop
-def state_at(states: View, reach: Pointer, box: Box) -> int:
+def state_at(states: TensorView, reach: Pointer, box: TileExtent) -> int:
     if box.key >= reach[1] or box.key + box.keys <= reach[0]:
         return SKIPPED
     if box.key >= reach[2] and box.key + box.keys <= reach[3]:
@@ -113,7 +118,7 @@ def state_at(states: View, reach: Pointer, box: Box) -> int:
 
 
 @loop
-def scan(program: Pointer, box: Box, multiple: int) -> tuple[int, int, bool]:
+def scan(program: Pointer, box: TileExtent, multiple: int) -> tuple[int, int, bool]:
     """The box's first visible key, its stop, and whether no mask reaches those between."""
     bits = _few_words()
     run(program, SCAN, box, bits, bits, bits)
@@ -125,7 +130,7 @@ def scan(program: Pointer, box: Box, multiple: int) -> tuple[int, int, bool]:
 
 @loop
 def list_blocks(
-    blocks: Pointer, program: Pointer, box: Box, state: int, dead: int, multiple: int
+    blocks: Pointer, program: Pointer, box: TileExtent, state: int, dead: int, multiple: int
 ) -> int:
     """Cut a tile into the blocks worth computing, and return how many there are.
 
@@ -140,7 +145,7 @@ def list_blocks(
         if state == SKIPPED and not is_dead:
             continue
         if state != FULL and not is_dead:
-            strip = Box(box.b, box.h, box.query + start, stop - start, box.key, box.keys)
+            strip = TileExtent(box.b, box.h, box.query + start, stop - start, box.key, box.keys)
             first, last, full = scan(program, strip, multiple)
         block = blocks + (count - 1) * BLOCK_WORDS
         if count and block[1] == start and block[2] == first and block[3] == last:
@@ -153,6 +158,6 @@ def list_blocks(
 
 
 @loop
-def part_of_box(box: Box, block: Pointer) -> Box:
+def part_of_box(box: TileExtent, block: Pointer) -> TileExtent:
     queries, keys = block[1] - block[0], block[3] - block[2]
-    return Box(box.b, box.h, box.query + block[0], queries, box.key + block[2], keys)
+    return TileExtent(box.b, box.h, box.query + block[0], queries, box.key + block[2], keys)

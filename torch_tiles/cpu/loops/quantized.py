@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from torch_tiles.cpu.loops.blocked import Call, Step, blocked_kernel, types_of_call
+from torch_tiles.cpu.loops.blocked import Call, DepthStep, blocked_kernel, types_of_call
 from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import ceil_div, fill, padded
 from torch_tiles.cpu.loops.matrices import matrix_at, pack_rows, stride_for
-from torch_tiles.cpu.loops.program import INNER, Box, run
+from torch_tiles.cpu.loops.program import INNER, TileExtent, run
 from torch_tiles.cpu.loops.team import Team, allocate
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.tile_states import TILE
@@ -21,7 +21,7 @@ def _scratch_for(call: Call, team: Team) -> tuple[Pointer, Pointer]:
 
 
 @loop
-def _multiply(call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, step: Step) -> None:
+def _multiply(call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, step: DepthStep) -> None:
     x, extra = scratch
     filled = padded(step.depth, x)
     stride = stride_for(ceil_div(step.depth, TILE) * TILE, x)
@@ -29,7 +29,7 @@ def _multiply(call: Call, scratch: tuple[Pointer, Pointer], sums: Pointer, step:
     for row in range(step.rows):
         fill(x + (row * stride + filled), stride - filled, 0.0)
     extra[0], extra[1], extra[2], extra[3] = step.rows, stride, step.adds, call.rows
-    box = Box(step.i, step.j, step.left, step.columns, step.k, step.depth)
+    box = TileExtent(step.i, step.j, step.left, step.columns, step.k, step.depth)
     run(step.program, INNER, box, x, sums, extra)
 
 

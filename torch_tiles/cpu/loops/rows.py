@@ -19,28 +19,28 @@ from torch_tiles.cpu.loops.lanes import (
     weigh,
     where,
 )
-from torch_tiles.cpu.loops.matrices import View, matrix_at
-from torch_tiles.cpu.loops.program import NAN_ROWS, NORMALISES, Box, dead_below
+from torch_tiles.cpu.loops.matrices import TensorView, matrix_at
+from torch_tiles.cpu.loops.program import NAN_ROWS, NORMALISES, TileExtent, dead_below
 from torch_tiles.cpu.loops.team import Relay, relay_of, view_of
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.expr import wide
 
 
 class Call(NamedTuple):
-    query: View
-    key: View  # if paged, each has the sizes of a contiguous cache and the strides of its pages
-    value: View
-    out: View
+    query: TensorView
+    key: TensorView  # if paged, each has a contiguous cache's sizes and its pages' strides
+    value: TensorView
+    out: TensorView
     m: Pointer  # dense, as is l
     l: Pointer
-    sinks: View
-    states: View
+    sinks: TensorView
+    states: TensorView
     relay: Relay  # of decoding
-    pages: View  # [batch, n, 1, the 32-bit words of an index]
-    d_query: View  # the tangents of forward mode, all absent or all present
-    d_key: View
-    d_value: View
-    d_out: View
+    pages: TensorView  # [batch, n, 1, the 32-bit words of an index]
+    d_query: TensorView  # the tangents of forward mode, all absent or all present
+    d_key: TensorView
+    d_value: TensorView
+    d_out: TensorView
     d_lse: Pointer
     page_count: int
     page_size: int
@@ -67,14 +67,14 @@ def is_dead(call: Call, program: Pointer, b: int, h: int, query: int, m: float) 
 
 
 @loop
-def first_row(call: Call, box: Box) -> int:
+def first_row(call: Call, box: TileExtent) -> int:
     """Where the box's rows are in `m` and its like."""
     return (box.b * call.query.sizes[1] + box.h) * call.query.sizes[2] + box.query
 
 
 @loop
 def finish_rows(
-    call: Call, program: Pointer, box: Box, m: Pointer, l: Pointer, to: Pointer
+    call: Call, program: Pointer, box: TileExtent, m: Pointer, l: Pointer, to: Pointer
 ) -> None:
     """Take in the sinks, store the rows' state, and leave in `to` what scales each row's sum."""
     start, empty = first_row(call, box), spread(math.nan if program[NAN_ROWS] else 0.0, m)

@@ -22,8 +22,8 @@ from torch_tiles.cpu.loops.lanes import (
     total_of,
     weigh,
 )
-from torch_tiles.cpu.loops.matrices import View, matrix_at
-from torch_tiles.cpu.loops.program import MASKED, Box, is_safe, run
+from torch_tiles.cpu.loops.matrices import TensorView, matrix_at
+from torch_tiles.cpu.loops.program import MASKED, TileExtent, is_safe, run
 from torch_tiles.cpu.loops.team import Team, allocate, next_job, view_of
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.expr import wide
@@ -32,7 +32,7 @@ _RUN = 512  # values that are summed apart, which keeps a long row's sum accurat
 
 
 class Call(NamedTuple):
-    scores: View
+    scores: TensorView
     probs: Pointer  # dense, as are the rest
     old_m: Pointer  # null to start a state
     old_l: Pointer
@@ -79,7 +79,7 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
                 store(row + k, load(scores.data + k * scores[2], length - k, scores[2]))
             old_m = spread(-math.inf if is_null(call.old_m) else call.old_m[i], row)
             store(maxima, old_m)
-            run(program, MASKED, Box(b, h, q, 1, 0, length), row, row, maxima)
+            run(program, MASKED, TileExtent(b, h, q, 1, 0, length), row, row, maxima)
             m = largest(load(maxima))
             total, factor = _exponentiate(row, length, shift_of(m)), spread(1.0, row)
             if is_null(call.m):

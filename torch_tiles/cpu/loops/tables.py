@@ -8,22 +8,22 @@ from __future__ import annotations
 
 from torch_tiles.cpu.loops.bridge import loop, vector_code
 from torch_tiles.cpu.loops.lanes import lanes_of, load, spread, store, total_of
-from torch_tiles.cpu.loops.program import Box
+from torch_tiles.cpu.loops.program import TileExtent
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import Value
+from torch_tiles.cpu.vector.values import Vector
 from torch_tiles.score.tile_states import TILE
 
 TABLE_WORDS = 8
 
 
 @vector_code
-def _pointer_at(address: Value, like: Pointer) -> Pointer:
+def _pointer_at(address: Vector, like: Pointer) -> Pointer:
     return Pointer.at(address, like.dtype)
 
 
 @loop
 def add_to_tables(
-    tables: Pointer, count: int, gradients: Pointer, box: Box, share: tuple[int, int, int]
+    tables: Pointer, count: int, gradients: Pointer, box: TileExtent, share: tuple[int, int, int]
 ) -> None:
     for n in range(count):
         table, start = tables + n * TABLE_WORDS, 0

@@ -16,12 +16,12 @@ from numba.extending import intrinsic
 
 from torch_tiles.cpu.loops.bridge import PointerType, loop, vector_code
 from torch_tiles.cpu.loops.lanes import add_to, is_null
-from torch_tiles.cpu.loops.matrices import View
+from torch_tiles.cpu.loops.matrices import TensorView
 from torch_tiles.cpu.processor import LINE_BYTES
 from torch_tiles.cpu.programs.layout import Fault
 from torch_tiles.cpu.vector.control import either
 from torch_tiles.cpu.vector.memory import POINTER, Pointer
-from torch_tiles.cpu.vector.values import I64, Value, call, constant, here
+from torch_tiles.cpu.vector.values import I64, Vector, call, constant, here
 
 _COUNTERS, _FAULT, _WORKERS, _CALL = range(4)
 WORDS = PointerType(torch.int64)
@@ -46,10 +46,10 @@ class Team(NamedTuple):
 
 
 @vector_code
-def _draw(counter: Pointer) -> Value:
+def _draw(counter: Pointer) -> Vector:
     """It releases what this thread wrote before, and acquires what earlier drawers did."""
     word = here.builder.bitcast(counter.ir, I64.as_pointer())
-    return Value(here.builder.atomic_rmw("add", word, I64(1), "acq_rel"), torch.int64)
+    return Vector(here.builder.atomic_rmw("add", word, I64(1), "acq_rel"), torch.int64)
 
 
 @loop
@@ -83,7 +83,7 @@ def has_failed(team: Team) -> bool:
 
 
 @vector_code
-def allocate(team: Team, like: Pointer, count: Value) -> Pointer:
+def allocate(team: Team, like: Pointer, count: Vector) -> Pointer:
     """Aligned to a cache line, and freed when the thread is done. Check `has_failed` before use."""
     size = count * like.dtype.itemsize + 2 * LINE_BYTES
     block = Pointer(call("malloc", POINTER, size.ir), torch.int64)
@@ -103,11 +103,11 @@ def _new_word() -> Pointer:
 
 
 @vector_code
-def _free_newest(newest: Pointer) -> Value:
+def _free_newest(newest: Pointer) -> Vector:
     """Returns whether there was one."""
     block = Pointer.at(newest[0], torch.int64)
 
-    def free() -> Value:
+    def free() -> Vector:
         newest[0] = block[0]
         call("free", ir.VoidType(), block.ir)
         return constant(True, torch.bool)
@@ -143,7 +143,7 @@ def summed(relay: Relay, box: int, size: int) -> Pointer:
 
 
 def view_of(dtype: torch.dtype) -> Any:
-    return types.NamedTuple([PointerType(dtype), *[types.UniTuple(types.int64, 4)] * 2], View)
+    return types.NamedTuple([PointerType(dtype), *[types.UniTuple(types.int64, 4)] * 2], TensorView)
 
 
 def relay_of(dtype: torch.dtype) -> Any:

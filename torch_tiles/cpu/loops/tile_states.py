@@ -8,15 +8,15 @@ import torch
 
 from torch_tiles.cpu.loops.bridge import loop
 from torch_tiles.cpu.loops.lanes import ceil_div
-from torch_tiles.cpu.loops.matrices import View, matrix_at
-from torch_tiles.cpu.loops.program import KEYS, QUERIES, STATE, Box, is_safe, run
+from torch_tiles.cpu.loops.matrices import TensorView, matrix_at
+from torch_tiles.cpu.loops.program import KEYS, QUERIES, STATE, TileExtent, is_safe, run
 from torch_tiles.cpu.loops.team import Team, next_job, view_of
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.score.tile_states import TILE
 
 
 class Call(NamedTuple):
-    states: View
+    states: TensorView
     rows: int  # in a job
 
 
@@ -40,6 +40,8 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
             query = min(band, (height - 1) // TILE) * TILE
             for tile in range(tiles):
                 key = min(tile, (length - 1) // TILE) * TILE
-                box = Box(b, h, query, min(TILE, height - query), key, min(TILE, length - key))
+                box = TileExtent(
+                    b, h, query, min(TILE, height - query), key, min(TILE, length - key)
+                )
                 state = matrix_at(call.states, b, h, band, tile).data
                 run(program, STATE, box, state, state, state)

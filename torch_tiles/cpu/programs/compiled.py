@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_tiles.cpu.loader import Code
 from torch_tiles.cpu.processor import host
-from torch_tiles.cpu.programs.frame import Inputs
+from torch_tiles.cpu.programs.frame import WordCounts
 from torch_tiles.cpu.programs.layout import Word
 from torch_tiles.cpu.programs.source import Parts, source
 from torch_tiles.score import expr as E
@@ -77,7 +77,7 @@ def _without_numbers(parts: Parts) -> tuple[Parts, list[float]]:
 
 
 @functools.lru_cache(1024)
-def _code(parts: Parts, inputs: Inputs, dtype: torch.dtype, along: Expr) -> Code:
+def _code(parts: Parts, inputs: WordCounts, dtype: torch.dtype, along: Expr) -> Code:
     order = {e: i for i, e in enumerate(E.walk(*(root for _, roots in parts for root in roots)))}
     listing = [(e.op, e.dtype, e.value, [order[arg] for arg in e.args]) for e in order]
     results = [(word, [order[e] for e in roots]) for word, roots in parts]
@@ -99,7 +99,9 @@ class CompiledProgram:
         program = parse(text)
         parts, numbers = _without_numbers(parts_for(kernel, program, learned))
         along = E.K if kernel in ("decoding", "softmax") else E.Q
-        self._code = _code(parts, Inputs(len(numbers), sizes, ranks), program.score.dtype, along)
+        self._code = _code(
+            parts, WordCounts(len(numbers), sizes, ranks), program.score.dtype, along
+        )
         masking = masking_of(program.analysed)
         derived = [e for word, roots in parts if word.name.endswith("GRADIENT") for e in roots]
         facts = {

@@ -17,12 +17,12 @@ from llvmlite import ir
 
 from torch_tiles.cpu.loader import Code
 from torch_tiles.cpu.processor import LINE_BYTES, host
-from torch_tiles.cpu.programs.frame import Frame, Inputs, Lanes
+from torch_tiles.cpu.programs.frame import CallFrame, Lanes, WordCounts
 from torch_tiles.cpu.programs.source import FUNCTION
 from torch_tiles.cpu.vector import narrow, products
 from torch_tiles.cpu.vector.control import steps
 from torch_tiles.cpu.vector.memory import Pointer, first_lanes
-from torch_tiles.cpu.vector.values import Value, constant, here, larger, printing, smaller, where
+from torch_tiles.cpu.vector.values import Vector, constant, here, larger, printing, smaller, where
 from torch_tiles.score import dequantization
 from torch_tiles.score import expr as E
 from torch_tiles.score.dequantization import STORED, Factored, Nibbles
@@ -45,7 +45,7 @@ def compiled(program: str, layout: Layout, ranks: tuple[int, ...]) -> Code:
         module = ir.Module()
         function = ir.Function(module, FUNCTION, "multiply")
         with printing(ir.IRBuilder(function.append_basic_block()), host()):
-            frame = Frame(function.args, Inputs(0, 0, (*ranks, 4)), torch.float32)
+            frame = CallFrame(function.args, WordCounts(0, 0, (*ranks, 4)), torch.float32)
             (_AlongK if layout.along_k else _AlongColumns)(frame, program, layout).multiply()
             here.builder.ret_void()
         return str(module)
@@ -56,7 +56,7 @@ def compiled(program: str, layout: Layout, ranks: tuple[int, ...]) -> Code:
 class _Printer:
     """What a group of weights shares is computed once, into a table on the stack."""
 
-    def __init__(self, frame: Frame, program: str, layout: Layout) -> None:
+    def __init__(self, frame: CallFrame, program: str, layout: Layout) -> None:
         self.frame, self.layout, self.lanes = frame, layout, frame.lanes
         root = E.substitute(
             dequantization.read(program), {STORED: STORED * narrow.unit(layout.dtype)}
@@ -83,18 +83,18 @@ class _Printer:
             self.weights += i * stride
         self._evaluator = Lanes(frame, (), E.K, constant(0, torch.int64))
 
-    def panels(self) -> Iterator[tuple[Value, Value, Pointer]]:
+    def panels(self) -> Iterator[tuple[Vector, Vector, Pointer]]:
         """A loop over (first column, columns, sums)."""
         first, columns = self.frame.first[E.Q], self.frame.counts[E.Q]
         for start in steps(0, columns, TILE):
             sums = self.frame.target + start * self._panel_height
             yield first + start, smaller(columns - start, TILE), sums
 
-    def group_at(self, k: Value) -> Value:
+    def group_at(self, k: Vector) -> Vector:
         """In the tables, for a position within this call."""
         return (self.start + k) / (self.group or E.MAX_INDEX) - self.frame.first[E.K]
 
-    def dequantized(self, stored: Value, parameters: dict[Expr, Value]) -> Value:
+    def dequantized(self, stored: Vector, parameters: dict[Expr, Vector]) -> Vector:
         values = {**parameters, STORED: stored.to(torch.float32)}
         if not stored.dtype.is_floating_point:  # integer arithmetic need not go through floats
             values[E.cast(STORED, self.layout.dtype)] = stored.to(self.layout.dtype)
@@ -121,7 +121,7 @@ class _AlongK(_Printer):
                 for i, vector in enumerate(self._dealt(place)):
                     (place + i * self.lanes).store(vector)
 
-    def _dealt(self, source: Pointer) -> list[Value]:
+    def _dealt(self, source: Pointer) -> list[Vector]:
         first, second = ((source + i * self.lanes).load(self.lanes) for i in range(2))
         if not self.layout.nibbles:
             return [first, second]
@@ -130,7 +130,7 @@ class _AlongK(_Printer):
     def _parities(self) -> tuple[int, int]:
         return (1, 0) if self.layout.nibbles == Nibbles.HIGH_FIRST else (0, 1)
 
-    def _open(self, first: Value, column: Value) -> products.Column:
+    def _open(self, first: Vector, column: Vector) -> products.Column:
         frame, weights = self.frame, self.weights + (first + column) * self.strides[1]
         frame.first[E.Q] = first + column
         frame.counts[E.Q] = constant(1, torch.int64)
@@ -144,7 +144,7 @@ class _AlongK(_Printer):
 
         ahead, packs = self._ahead(), int(bool(self.layout.nibbles))
 
-        def read(k: Value, count: Value | None) -> list[Value]:
+        def read(k: Vector, count: Vector | None) -> list[Vector]:
             place, found = weights + (k >> packs), []
             for line in range(0, (TILE >> packs) * place.dtype.itemsize, LINE_BYTES):
                 (place + (ahead + line // place.dtype.itemsize)).prefetch(level=2)
@@ -162,22 +162,22 @@ class _AlongK(_Printer):
 
         return products.Column(read, lambda total: total * factor)
 
-    def _ahead(self) -> Value:
+    def _ahead(self) -> Vector:
         """To the same place in a later set of columns."""
         stride = larger(products.DOT_COLUMNS * self.strides[1], 1)
         return (_AHEAD // self.layout.dtype.itemsize + stride - 1) / stride * stride
 
-    def _scalar(self, e: Expr) -> Value:
+    def _scalar(self, e: Expr) -> Vector:
         return Lanes(self.frame, [e], E.K, constant(0, torch.int64)).at(constant(0, torch.int64))[0]
 
     def _two_vectors(
         self,
         place: Pointer,
-        k: Value,
-        count: Value | None,
-        fixed: dict[Expr, Value],
+        k: Vector,
+        count: Vector | None,
+        fixed: dict[Expr, Vector],
         tables: dict[Expr, Pointer],
-    ) -> list[Value]:
+    ) -> list[Vector]:
         if self.group == 1:
             dealt = {e: self._dealt(table + k) for e, table in tables.items()}
             shared = [fixed | {e: pair[i] for e, pair in dealt.items()} for i in range(2)]
@@ -207,7 +207,7 @@ class _AlongColumns(_Printer):
         for panel in self.panels():
             self._multiply(*panel)
 
-    def _multiply(self, first: Value, columns: Value, sums: Pointer) -> None:
+    def _multiply(self, first: Vector, columns: Vector, sums: Pointer) -> None:
         frame, groups = self.frame, TILE // (self.group or TILE) + 2
         frame.first[E.Q], frame.counts[E.Q] = first, columns
         tables = {e: Pointer.on_stack(e.held_as, groups * TILE) for e in self.parameters}
@@ -219,7 +219,7 @@ class _AlongColumns(_Printer):
                 for table, found in zip(tables.values(), lanes.at(group)):
                     (table + (group * TILE + lanes.offset)).store(found)
 
-        def read(k: Value, column: Value) -> Value:
+        def read(k: Vector, column: Vector) -> Vector:
             place = self.weights + (
                 (k >> bool(self.layout.nibbles)) * self.strides[0] + first + column
             )

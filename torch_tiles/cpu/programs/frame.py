@@ -13,7 +13,7 @@ from torch_tiles.cpu.vector import functions
 from torch_tiles.cpu.vector.control import Variable, either, steps
 from torch_tiles.cpu.vector.memory import Pointer, first_lanes, transposed
 from torch_tiles.cpu.vector.values import (
-    Value,
+    Vector,
     as_bits,
     constant,
     here,
@@ -30,7 +30,7 @@ from torch_tiles.score.tile_states import TILE
 _OVER_TILE = {"tile_min": smaller, "tile_max": larger}
 
 
-class Inputs(NamedTuple):
+class WordCounts(NamedTuple):
     """How many words a program is given."""
 
     numbers: int
@@ -39,9 +39,9 @@ class Inputs(NamedTuple):
 
 
 class Capture(NamedTuple):
-    address: Value
-    shape: list[Value]
-    strides: list[Value]
+    address: Vector
+    shape: list[Vector]
+    strides: list[Vector]
 
 
 def is_plain(index: Expr) -> bool:
@@ -54,12 +54,12 @@ def _is_matrix(e: Expr) -> bool:
     return e.op in E.LOADS and e.is_square and not any(index.is_square for index in e.args)
 
 
-class Frame:
+class CallFrame:
     """A function's arguments, and the words of its program."""
 
-    def __init__(self, args: Sequence[Any], inputs: Inputs, dtype: torch.dtype) -> None:
+    def __init__(self, args: Sequence[Any], inputs: WordCounts, dtype: torch.dtype) -> None:
         program, self.lanes = Pointer(args[0], torch.int64), here.processor.lanes(dtype)
-        b, h, q, queries, k, keys = (Value(x, torch.int64) for x in args[1:7])
+        b, h, q, queries, k, keys = (Vector(x, torch.int64) for x in args[1:7])
         self.first = dict(zip(E.AXES, (b, h, q, k)))
         self.counts = {E.Q: queries, E.K: keys}
         self.source, self.target, self.extra = (Pointer(x, dtype) for x in args[7:])
@@ -89,12 +89,12 @@ class Frame:
                     yield
         self.first, self.counts = before
 
-    def scalar(self, root: Expr) -> Value:
+    def scalar(self, root: Expr) -> Vector:
         """Of an expression that is the same all over the tile."""
         lanes = Lanes(self, (), E.K, constant(0, torch.int64))
         return lanes.evaluate(root, lanes.fixed)
 
-    def over_tile(self, e: Expr) -> Value:
+    def over_tile(self, e: Expr) -> Vector:
         (x,), pick = e.args, _OVER_TILE[e.op]
         dtype = torch.int32 if x.dtype == torch.bool else x.held_as
         neutral = torch.iinfo(dtype).max if e.op == "tile_min" else torch.iinfo(dtype).min
@@ -109,7 +109,9 @@ class Frame:
 class Lanes:
     """Expressions at one vector of queries or keys. What the other axis can't change is kept."""
 
-    def __init__(self, frame: Frame, roots: Sequence[Expr], along: Expr, offset: Value) -> None:
+    def __init__(
+        self, frame: CallFrame, roots: Sequence[Expr], along: Expr, offset: Vector
+    ) -> None:
         self.frame, self.roots, self.along, self.offset = frame, roots, along, offset
         self.across = E.K if along is E.Q else E.Q
         self.count = frame.counts[along] - offset
@@ -123,7 +125,7 @@ class Lanes:
             elif along is E.Q and _is_matrix(e):
                 self._turned[e] = self._turn(e)
 
-    def at(self, step: Value, **leaves: Value) -> list[Value]:
+    def at(self, step: Vector, **leaves: Vector) -> list[Vector]:
         """The roots, so many steps along the other axis."""
         values = {
             **self.fixed,
@@ -134,7 +136,7 @@ class Lanes:
         values |= {e: leaves[e.op] for e in E.walk(*self.roots) if e.op in leaves}
         return [self.evaluate(root, values).spread(self.frame.lanes) for root in self.roots]
 
-    def evaluate(self, e: Expr, values: dict[Expr, Value]) -> Value:
+    def evaluate(self, e: Expr, values: dict[Expr, Vector]) -> Vector:
         if e not in values and e.op in _OVER_TILE:
             values[e] = self.frame.over_tile(e)
         elif e not in values:
@@ -142,7 +144,7 @@ class Lanes:
             values[e] = self._compute(e, args, values)
         return values[e]
 
-    def _compute(self, e: Expr, args: list[Value], values: dict[Expr, Value]) -> Value:
+    def _compute(self, e: Expr, args: list[Vector], values: dict[Expr, Vector]) -> Vector:
         if e.is_const:
             return constant(e.value, e.held_as)
         if e.op in ("number", "size"):
@@ -160,7 +162,7 @@ class Lanes:
             return functions.apply(e.op, *args).to(e.held_as)
         return functions.apply(e.op, *args)
 
-    def _load(self, e: Expr, indices: list[Value]) -> Value:
+    def _load(self, e: Expr, indices: list[Vector]) -> Vector:
         capture, lanes = self.frame.captures[e.value], self.frame.lanes
         start, moving = Pointer.at(capture.address, e.dtype), []
         for index, i, size, stride in zip(e.args, indices, capture.shape, capture.strides):
@@ -173,19 +175,19 @@ class Lanes:
         if not moving:
             return start[0]
 
-        def scattered() -> Value:
+        def scattered() -> Vector:
             offsets = (i.to(torch.int64) * stride for _, i, stride in moving)
-            return start.gather(functools.reduce(Value.__add__, offsets), self.real)
+            return start.gather(functools.reduce(Vector.__add__, offsets), self.real)
 
         if len(moving) > 1:
             return scattered()
         ((index, i, stride),) = moving
         first = start + i[0].to(torch.int64) * stride
 
-        def consecutive() -> Value:
+        def consecutive() -> Vector:
             return first.load(lanes, self.count, stride)
 
-        def backwards() -> Value:
+        def backwards() -> Vector:
             order = range(lanes)[::-1]
             return (first + (1 - lanes)).load_where(self.real.shuffled(order)).shuffled(order)
 

@@ -9,13 +9,13 @@ import torch
 from llvmlite import ir
 
 from torch_tiles.cpu.processor import Processor
-from torch_tiles.cpu.programs.frame import Frame, Inputs, is_plain
+from torch_tiles.cpu.programs.frame import CallFrame, WordCounts, is_plain
 from torch_tiles.cpu.programs.layout import Fault, Word
 from torch_tiles.cpu.vector.control import Variable, steps, when
 from torch_tiles.cpu.vector.memory import POINTER
 from torch_tiles.cpu.vector.values import (
     I64,
-    Value,
+    Vector,
     as_bits,
     constant,
     here,
@@ -32,7 +32,7 @@ FUNCTION = ir.FunctionType(ir.VoidType(), [POINTER, *[I64] * 6, *[POINTER] * 3])
 Parts = tuple[tuple[Word, tuple[Expr, ...]], ...]
 
 
-def _scores(frame: Frame, roots: Sequence[Expr], along: Expr) -> None:
+def _scores(frame: CallFrame, roots: Sequence[Expr], along: Expr) -> None:
     """Rows of `source` and `target` are TILE apart. Lanes along the keys hold one query."""
     for lanes in frame.vectors(roots, along):
         maxima = frame.extra + (lanes.offset if along is E.Q else 0)
@@ -46,7 +46,7 @@ def _scores(frame: Frame, roots: Sequence[Expr], along: Expr) -> None:
         maxima.store(highest.value)
 
 
-def _weight(frame: Frame, roots: Sequence[Expr], along: Expr) -> None:
+def _weight(frame: CallFrame, roots: Sequence[Expr], along: Expr) -> None:
     for lanes in frame.vectors(roots, along):
         for row in steps(0, frame.counts[lanes.across]):
             place = row * TILE + lanes.offset
@@ -55,7 +55,7 @@ def _weight(frame: Frame, roots: Sequence[Expr], along: Expr) -> None:
             )
 
 
-def _gradient(frame: Frame, roots: Sequence[Expr], along: Expr) -> None:
+def _gradient(frame: CallFrame, roots: Sequence[Expr], along: Expr) -> None:
     outputs = [frame.target, *(frame.extra + i * TILE * TILE for i in range(len(roots) - 1))]
     for lanes in frame.vectors(roots, along):
         for row in steps(0, frame.counts[lanes.across]):
@@ -65,7 +65,7 @@ def _gradient(frame: Frame, roots: Sequence[Expr], along: Expr) -> None:
                 (output + place).store(found)
 
 
-def _scan(frame: Frame, roots: Sequence[Expr], _: Expr) -> None:
+def _scan(frame: CallFrame, roots: Sequence[Expr], _: Expr) -> None:
     totals = [Variable(constant(0, torch.int64)) for _ in roots]
     for lanes in frame.vectors(roots, E.K):
         seen, unmasked = (Variable(constant(x, torch.bool, frame.lanes)) for x in (False, True))
@@ -78,26 +78,26 @@ def _scan(frame: Frame, roots: Sequence[Expr], _: Expr) -> None:
         frame.extra.view(torch.int64)[i] = total.value
 
 
-def _span(frame: Frame, roots: Sequence[Expr], _: Expr) -> None:
+def _span(frame: CallFrame, roots: Sequence[Expr], _: Expr) -> None:
     for lanes in frame.vectors(roots, E.Q):
         for i, limit in enumerate(lanes.at(constant(0, torch.int64))):
             inside = smaller(larger(limit, 0), frame.shape[E.K])
             (frame.extra.view(torch.int64) + i * TILE + lanes.offset).store(inside)
 
 
-def _state(frame: Frame, roots: Sequence[Expr], _: Expr) -> None:
+def _state(frame: CallFrame, roots: Sequence[Expr], _: Expr) -> None:
     frame.extra.view(torch.int8)[0] = frame.scalar(roots[0])
 
 
-def _check(frame: Frame, roots: Sequence[Expr], _: Expr) -> None:
+def _check(frame: CallFrame, roots: Sequence[Expr], _: Expr) -> None:
     """Of loads and divisions. Skipped tiles count too, as they do in eager."""
 
-    def refuse(wrong: Value, fault: Fault) -> None:
+    def refuse(wrong: Vector, fault: Fault) -> None:
         with when(wrong):
             frame.extra.view(torch.int64)[0] = fault
             here.builder.ret_void()
 
-    def refuse_anywhere(e: Expr, is_wrong: Callable[[Value], Value], fault: Fault) -> None:
+    def refuse_anywhere(e: Expr, is_wrong: Callable[[Vector], Vector], fault: Fault) -> None:
         along = E.K if "k" in e.reads else E.Q
         for _ in frame.tiles_of(e):
             for lanes in frame.vectors([e], along):
@@ -120,7 +120,7 @@ def _check(frame: Frame, roots: Sequence[Expr], _: Expr) -> None:
                 refuse_anywhere(index, lambda i, size=size: (i < 0) | (i >= size), Fault.INDEX)  # type: ignore[misc]
 
 
-def _extremes(frame: Frame, index: Expr) -> tuple[Value, Value]:
+def _extremes(frame: CallFrame, index: Expr) -> tuple[Vector, Vector]:
     if index in E.AXES:
         return constant(0, torch.int64), frame.shape[index] - 1
     if index.is_const:
@@ -144,13 +144,13 @@ _PRINTERS = {
 
 
 def source(
-    parts: Parts, inputs: Inputs, dtype: torch.dtype, along: Expr, processor: Processor
+    parts: Parts, inputs: WordCounts, dtype: torch.dtype, along: Expr, processor: Processor
 ) -> str:
     """`along` is the axis that the kernel's lanes run along."""
     module = ir.Module()
     for word, roots in parts:
         function = ir.Function(module, FUNCTION, word.name)
         with printing(ir.IRBuilder(function.append_basic_block()), processor):
-            _PRINTERS[word](Frame(function.args, inputs, dtype), roots, along)
+            _PRINTERS[word](CallFrame(function.args, inputs, dtype), roots, along)
             here.builder.ret_void()
     return str(module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch_tiles.cpu.vector.values import Value, here, value_of
+from torch_tiles.cpu.vector.values import Vector, here, value_of
 
 
 def reserve(kind: Any, count: int = 1) -> Any:
@@ -21,20 +21,20 @@ def reserve(kind: Any, count: int = 1) -> Any:
 class Variable:
     """A value that loops and branches may replace. LLVM keeps it in a register."""
 
-    def __init__(self, initial: Value) -> None:
+    def __init__(self, initial: Vector) -> None:
         self._room, self._dtype = reserve(initial.ir.type), initial.dtype
         self.value = initial
 
     @property
-    def value(self) -> Value:
-        return Value(here.builder.load(self._room), self._dtype)
+    def value(self) -> Vector:
+        return Vector(here.builder.load(self._room), self._dtype)
 
     @value.setter
-    def value(self, new: Value) -> None:
+    def value(self, new: Vector) -> None:
         here.builder.store(new.ir, self._room)
 
 
-def steps(start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
+def steps(start: Any, stop: Any, step: int = 1) -> Iterator[Vector]:
     """`range`, when the code runs."""
     builder, position = here.builder, Variable(value_of(start))
     test, body, end = (builder.append_basic_block() for _ in range(3))
@@ -49,12 +49,12 @@ def steps(start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
     builder.position_at_end(end)
 
 
-def when(condition: Value) -> Any:
+def when(condition: Vector) -> Any:
     """`if`, as a context manager."""
     return here.builder.if_then(condition.ir)
 
 
-def either(condition: Value, usual: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+def either(condition: Vector, usual: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """Runs one of the two, and gives what it returns."""
     builder, results = here.builder, []
     with builder.if_else(condition.ir, likely=True) as branches:
@@ -66,4 +66,4 @@ def either(condition: Value, usual: Callable[[], Any], otherwise: Callable[[], A
     merged = builder.phi(results[0][0].ir.type)
     for result, block in results:
         merged.add_incoming(result.ir, block)
-    return Value(merged, results[0][0].dtype)
+    return Vector(merged, results[0][0].dtype)

@@ -14,7 +14,7 @@ import torch
 from torch_tiles.cpu.loader import vector_function
 from torch_tiles.cpu.vector.control import Variable, either, steps
 from torch_tiles.cpu.vector.values import (
-    Value,
+    Vector,
     alike,
     call,
     constant,
@@ -40,7 +40,7 @@ def _coefficients(degree: int) -> list[float]:
     return expansion.cutdeg(degree - 2).convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
 
 
-def _exp_parts(x: Value, precision: torch.dtype) -> tuple[Value, Value, Value]:
+def _exp_parts(x: Vector, precision: torch.dtype) -> tuple[Vector, Vector, Vector]:
     """exp(x) as power * (1 + rest + rest^2 * curve), where `power` is a power of two."""
     info, integer = torch.finfo(x.dtype), _INTEGERS[x.dtype]
     mantissa, bias = round(-math.log2(info.eps)), round(1 - math.log2(info.tiny))
@@ -55,14 +55,14 @@ def _exp_parts(x: Value, precision: torch.dtype) -> tuple[Value, Value, Value]:
     return (shifted.view(integer) << mantissa).view(x.dtype), rest, curve
 
 
-def exp_of_negative(x: Value, precision: torch.dtype) -> Value:
+def exp_of_negative(x: Vector, precision: torch.dtype) -> Vector:
     """exp(x) for x <= 0. What would be subnormal, and so slow to multiply, is zero."""
     power, rest, curve = _exp_parts(x, precision)
     floor = math.log(torch.finfo(x.dtype).tiny) + 1
     return where(x < floor, 0.0, fma(fma(curve, rest, 1.0), rest, 1.0) * power)
 
 
-def _tanh(x: Value) -> Value:
+def _tanh(x: Vector) -> Vector:
     """From exp(2|x|) - 1, which is accurate near zero too. Soft-capping makes it worth inlining."""
     if x.dtype == torch.float64:
         return _library("tanh", x)
@@ -71,12 +71,12 @@ def _tanh(x: Value) -> Value:
     return intrinsic("copysign", less_one / (less_one + 2.0), x)
 
 
-def _power(base: Value, x: Value) -> Value:
+def _power(base: Vector, x: Vector) -> Vector:
     """A decay has one base for all lanes. Its logarithm in two parts then keeps `exp` accurate."""
     if base.lanes or not x.lanes or x.dtype == torch.float64:
         return _library("pow", base, x)
 
-    def by_logarithm() -> Value:
+    def by_logarithm() -> Vector:
         logarithm = intrinsic("log", base.to(torch.float64))
         high = logarithm.to(x.dtype)
         low, product = (logarithm - high.to(torch.float64)).to(x.dtype), x * high
@@ -87,7 +87,7 @@ def _power(base: Value, x: Value) -> Value:
     return either(ordinary, by_logarithm, lambda: _library("pow", base, x))
 
 
-def _library(name: str, *operands: Value) -> Value:
+def _library(name: str, *operands: Vector) -> Vector:
     """The function of that name that eager calls, or else the C library's, lane by lane."""
     dtype, lanes = operands[0].dtype, here.processor.lanes(operands[0].dtype)
     vectors, given = alike(*operands), max(x.lanes for x in operands)
@@ -100,16 +100,16 @@ def _library(name: str, *operands: Value) -> Value:
         result = _library(name, *filled)
         return result.shuffled(range(given)) if given else result[0]
     if symbol := vector_function(name, dtype, lanes):
-        return Value(call(symbol, vectors[0].ir.type, *(x.ir for x in vectors)), dtype)
+        return Vector(call(symbol, vectors[0].ir.type, *(x.ir for x in vectors)), dtype)
     found = Variable(vectors[0])
     for lane in steps(0, lanes):
         args = [x[lane].ir for x in vectors]
         one = call(name + "f" * (dtype == torch.float32), args[0].type, *args)
-        found.value = Value(here.builder.insert_element(found.value.ir, one, lane.ir), dtype)
+        found.value = Vector(here.builder.insert_element(found.value.ir, one, lane.ir), dtype)
     return found.value
 
 
-def _in_parts(function: Callable[..., Value], vectors: list[Value], lanes: int) -> Value:
+def _in_parts(function: Callable[..., Vector], vectors: list[Vector], lanes: int) -> Vector:
     """Float64 values beside float32 scores take two registers."""
     low, high = (
         function(*(x.shuffled(range(start, start + lanes)) for x in vectors))
@@ -118,7 +118,7 @@ def _in_parts(function: Callable[..., Value], vectors: list[Value], lanes: int) 
     return low.shuffled(range(2 * lanes), high)
 
 
-def _divided(a: Value, b: Value) -> tuple[Value, Value]:
+def _divided(a: Vector, b: Vector) -> tuple[Vector, Vector]:
     """The floored quotient and the remainder. The divisors 0 and -1 would trap."""
     dtype, (a, b) = a.dtype, alike(a, b)
     if not dtype.is_signed:
@@ -131,18 +131,18 @@ def _divided(a: Value, b: Value) -> tuple[Value, Value]:
     return quotient.to(dtype), where(below, rest + divisor, rest).to(dtype)
 
 
-def _shift(a: Value, b: Value) -> Value:
+def _shift(a: Vector, b: Vector) -> Vector:
     """Past the width, and for a negative count, only the sign is left."""
     signed, count = (x if x.dtype.is_signed else x.to(torch.int32) for x in (a, b))
     last = 8 * signed.dtype.itemsize - 1
     return (signed >> where((count < 0) | (count > last), last, count)).to(a.dtype)
 
 
-def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+def _extreme(pick: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
     return lambda a, b: where(a != a, a, pick(a, b))
 
 
-def _absolute(x: Value) -> Value:
+def _absolute(x: Vector) -> Vector:
     return intrinsic("fabs", x) if x.dtype.is_floating_point else where(x < 0, -x, x)
 
 
@@ -169,6 +169,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def apply(operation: str, *operands: Value) -> Value:
+def apply(operation: str, *operands: Vector) -> Vector:
     """An operation that has no form here is the maths library's function of its name."""
     return _OPERATIONS.get(operation, functools.partial(_library, operation))(*operands)

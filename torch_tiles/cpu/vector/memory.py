@@ -12,7 +12,7 @@ from torch_tiles.cpu.vector.control import either, reserve, steps
 from torch_tiles.cpu.vector.values import (
     I32,
     I64,
-    Value,
+    Vector,
     call,
     from_storage,
     here,
@@ -25,7 +25,7 @@ from torch_tiles.cpu.vector.values import (
 POINTER = ir.IntType(8).as_pointer()
 
 
-def first_lanes(count: Any, lanes: int) -> Value:
+def first_lanes(count: Any, lanes: int) -> Vector:
     return lane_numbers(lanes) < smaller(value_of(count), lanes)
 
 
@@ -36,7 +36,7 @@ class Pointer:
         self.ir, self.dtype = address, dtype
 
     @staticmethod
-    def at(address: Value, dtype: torch.dtype) -> Pointer:
+    def at(address: Vector, dtype: torch.dtype) -> Pointer:
         return Pointer(here.builder.inttoptr(address.ir, POINTER), dtype)
 
     @staticmethod
@@ -46,8 +46,8 @@ class Pointer:
         return Pointer(here.builder.bitcast(room, POINTER), dtype)
 
     @property
-    def address(self) -> Value:
-        return Value(here.builder.ptrtoint(self.ir, I64), torch.int64)
+    def address(self) -> Vector:
+        return Vector(here.builder.ptrtoint(self.ir, I64), torch.int64)
 
     def view(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self.ir, dtype)
@@ -63,9 +63,9 @@ class Pointer:
         return (self + index).load(0)
 
     def __setitem__(self, index: Any, x: Any) -> None:
-        (self + index).store(x if isinstance(x, Value) else value_of(x, self.dtype))
+        (self + index).store(x if isinstance(x, Vector) else value_of(x, self.dtype))
 
-    def load(self, lanes: int, count: Any = None, stride: Any = None) -> Value:
+    def load(self, lanes: int, count: Any = None, stride: Any = None) -> Vector:
         """Lanes from `count` on are zero."""
         if stride is not None:
             return either(
@@ -81,20 +81,20 @@ class Pointer:
             )
         return from_storage(here.builder.load(self._typed(lanes), align=1), self.dtype)
 
-    def load_where(self, wanted: Value) -> Value:
+    def load_where(self, wanted: Vector) -> Vector:
         return self._masked("load", self.ir, wanted)
 
-    def gather(self, offsets: Value, wanted: Value) -> Value:
+    def gather(self, offsets: Vector, wanted: Vector) -> Vector:
         addresses = offsets.to(torch.int64) * self.dtype.itemsize + self.address
         pointers = here.builder.inttoptr(addresses.ir, ir.VectorType(POINTER, offsets.lanes))
         return self._masked("gather", pointers, wanted)
 
-    def _masked(self, name: str, source: Any, wanted: Value) -> Value:
+    def _masked(self, name: str, source: Any, wanted: Vector) -> Vector:
         kind = storage_type(self.dtype, wanted.lanes)
         stored = call(f"llvm.masked.{name}", kind, source, I32(1), wanted.ir, kind(None))
         return from_storage(stored, self.dtype)
 
-    def _load_one_by_one(self, lanes: int, count: Any, stride: Value) -> Value:
+    def _load_one_by_one(self, lanes: int, count: Any, stride: Vector) -> Vector:
         gathered = Pointer.on_stack(self.dtype, lanes)
         here.builder.store(storage_type(self.dtype, lanes)(None), gathered._typed(lanes), align=1)
         for lane in steps(0, smaller(value_of(count), lanes)):
@@ -102,7 +102,7 @@ class Pointer:
             here.builder.store(element, (gathered + lane)._typed())
         return gathered.load(lanes)
 
-    def store(self, x: Value, count: Any = None) -> None:
+    def store(self, x: Vector, count: Any = None) -> None:
         stored = x.stored_as(self.dtype)
 
         def whole() -> None:
@@ -122,7 +122,7 @@ class Pointer:
         call("llvm.prefetch", ir.VoidType(), self.ir, I32(0), I32(4 - level), I32(1))
 
 
-def transposed(rows: Sequence[Value]) -> list[Value]:
+def transposed(rows: Sequence[Vector]) -> list[Vector]:
     """Of a square of vectors: interleaving its halves log2(lanes) times is a transpose."""
     lanes, half = len(rows), len(rows) // 2
     orders = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]

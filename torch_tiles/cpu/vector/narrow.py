@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import Value, call, constant, from_storage, here, value_of
+from torch_tiles.cpu.vector.values import Vector, call, constant, from_storage, here, value_of
 from torch_tiles.score.dequantization import FLOAT8S
 
 
@@ -20,7 +20,7 @@ def unit(dtype: torch.dtype) -> float:
     return 256.0 if dtype == torch.float8_e4m3fn else 1.0
 
 
-def load_vectors(source: Pointer, dtype: torch.dtype, vectors: int, count: Any) -> list[Value]:
+def load_vectors(source: Pointer, dtype: torch.dtype, vectors: int, count: Any) -> list[Vector]:
     """Integers come as int32, and floats as float32."""
     lanes = here.processor.lanes(torch.float32)
     if dtype not in FLOAT8S:
@@ -34,7 +34,7 @@ def load_vectors(source: Pointer, dtype: torch.dtype, vectors: int, count: Any) 
     return [from_storage(x.ir, torch.float16) for x in parts]
 
 
-def load_floats(source: Pointer, lanes: int, count: Any = None, stride: Any = None) -> Value:
+def load_floats(source: Pointer, lanes: int, count: Any = None, stride: Any = None) -> Vector:
     """`Pointer.load`, which here also converts 8-bit values, exactly."""
     found = source.load(lanes, count, stride)
     if source.dtype not in FLOAT8S:
@@ -42,7 +42,7 @@ def load_floats(source: Pointer, lanes: int, count: Any = None, stride: Any = No
     return from_storage(_as_float16(found, source.dtype).ir, torch.float16) * unit(source.dtype)
 
 
-def _as_float16(stored: Value, dtype: torch.dtype) -> Value:
+def _as_float16(stored: Vector, dtype: torch.dtype) -> Vector:
     """The bits of a float8's value, divided by its `unit`."""
     bits = stored.to(torch.int16)
     if dtype == torch.float8_e5m2:
@@ -53,7 +53,7 @@ def _as_float16(stored: Value, dtype: torch.dtype) -> Value:
     return bits
 
 
-def nibble(packed: Value, half: Any, signed: bool) -> Value:
+def nibble(packed: Vector, half: Any, signed: bool) -> Vector:
     top = packed << (28 - value_of(half, torch.int32) * 4)
     return top >> 28 if signed else top >> 28 & 15
 
@@ -63,11 +63,11 @@ def has_lookup() -> bool:
     return here.processor.lanes(torch.float32) == 16
 
 
-def all_nibbles(signed: bool) -> Value:
+def all_nibbles(signed: bool) -> Vector:
     return constant([n - 16 * (signed and n > 7) for n in range(16)], torch.int32)
 
 
-def look_up(table: Value, indices: Value) -> Value:
+def look_up(table: Vector, indices: Vector) -> Vector:
     """By the lowest four bits of each index."""
     found = call("llvm.x86.avx512.permvar.sf.512", table.ir.type, table.ir, indices.ir)
-    return Value(found, table.dtype)
+    return Vector(found, table.dtype)

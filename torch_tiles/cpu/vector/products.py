@@ -16,7 +16,7 @@ from torch_tiles.cpu.processor import LINE_BYTES
 from torch_tiles.cpu.vector.control import Variable, either, steps, when
 from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.cpu.vector.narrow import load_floats
-from torch_tiles.cpu.vector.values import Value, call, constant, fma, here, smaller, value_of
+from torch_tiles.cpu.vector.values import Vector, call, constant, fma, here, smaller, value_of
 from torch_tiles.score.expr import wide
 
 PAIRS = torch.int32
@@ -40,7 +40,9 @@ def per_word(dtype: torch.dtype) -> int:
     return 2 if dtype == PAIRS else 1
 
 
-def load_words(source: Pointer, dtype: torch.dtype, count: Any = None, stride: Any = None) -> Value:
+def load_words(
+    source: Pointer, dtype: torch.dtype, count: Any = None, stride: Any = None
+) -> Vector:
     """A vector of operand words, from `count` elements along the depth."""
     lanes = here.processor.lanes(dtype)
     if dtype == source.dtype:
@@ -53,25 +55,25 @@ def load_words(source: Pointer, dtype: torch.dtype, count: Any = None, stride: A
     return halves.shuffled(range(1, 4 * lanes, 2)).view(PAIRS)  # 8 bits leave the low halves zero
 
 
-def paired(even: Value, odd: Value) -> Value:
+def paired(even: Vector, odd: Vector) -> Vector:
     """Two float32 vectors as pairs, rounded to nearest. Ties go up, which saves four operations."""
     low, high = (x.view(PAIRS) + 0x8000 for x in (even, odd))
     return (
-        Value(here.builder.lshr(low.ir, constant(16, PAIRS, low.lanes).ir), PAIRS) | high & -65536
+        Vector(here.builder.lshr(low.ir, constant(16, PAIRS, low.lanes).ir), PAIRS) | high & -65536
     )
 
 
-def _multiply_add(a: Value, b: Value, total: Value) -> Value:
+def _multiply_add(a: Vector, b: Vector, total: Vector) -> Vector:
     if b.dtype != PAIRS:
         return fma(a, b, total)
     kind = ir.VectorType(_BFLOAT, 2 * b.lanes)
     pairs = (here.builder.bitcast(x.spread(b.lanes).ir, kind) for x in (a, b))
     arm, x86 = "llvm.aarch64.neon.bfdot.v4f32.v8bf16", "llvm.x86.avx512bf16.dpbf16ps.512"
     found = call(arm if here.processor.is_arm else x86, total.ir.type, total.ir, *pairs)
-    return Value(found, total.dtype)
+    return Vector(found, total.dtype)
 
 
-def _in_pieces(count: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
+def _in_pieces(count: Vector, sizes: Sequence[int]) -> Iterator[tuple[Vector, int]]:
     """Cover `count` with pieces of each size in turn: (start, size)."""
     done = constant(0, torch.int64)
     for size in sizes:
@@ -87,18 +89,18 @@ def _descending(largest: int) -> list[int]:
 
 def product(
     c: Pointer,
-    c_stride: Value,
+    c_stride: Vector,
     a: Pointer,
-    a_stride: Value,
-    a_step: Value,
-    b: Pointer | Callable[[Value, Value], Value],
-    b_stride: Value,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    adds: Value,
+    a_stride: Vector,
+    a_step: Vector,
+    b: Pointer | Callable[[Vector, Vector], Vector],
+    b_stride: Vector,
+    rows: Vector,
+    columns: Vector,
+    depth: Vector,
+    adds: Vector,
     kept: Pointer,
-    b_ahead: Value | None = None,
+    b_ahead: Vector | None = None,
     streams_a: bool = False,
 ) -> None:
     """c[i, j] = sum over d of a[i, d] * b[d, j], with lanes along j, in whole vectors.
@@ -137,7 +139,7 @@ def product(
                     target.store(total.value)
 
 
-def _row_of(source: Pointer, vectors: int, lanes: int, ahead: Value | None) -> list[Value]:
+def _row_of(source: Pointer, vectors: int, lanes: int, ahead: Vector | None) -> list[Vector]:
     places = [source + j * lanes for j in range(vectors)]
     found = [load_floats(place, lanes) for place in places]
     per_line = max(1, LINE_BYTES // (lanes * source.dtype.itemsize))
@@ -146,7 +148,7 @@ def _row_of(source: Pointer, vectors: int, lanes: int, ahead: Value | None) -> l
     return found
 
 
-def _factors(kept: Pointer, start: Value, lanes: int) -> Value:
+def _factors(kept: Pointer, start: Vector, lanes: int) -> Vector:
     return either(
         kept.address != 0,
         lambda: (kept + start).load(lanes),
@@ -156,22 +158,22 @@ def _factors(kept: Pointer, start: Value, lanes: int) -> Value:
 
 def plane_vec_product(
     c: Pointer,
-    c_stride: Value,
+    c_stride: Vector,
     a: Pointer,
-    a_stride: Value,
+    a_stride: Vector,
     b: Pointer,
-    b_stride: Value,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    adds: Value,
-    b_ahead: Value,
+    b_stride: Vector,
+    rows: Vector,
+    columns: Vector,
+    depth: Vector,
+    adds: Vector,
+    b_ahead: Vector,
 ) -> None:
     """`dot_columns` with b[j, d], read in place in its own dtype. What lies `b_ahead` of it is
     prefetched."""
 
-    def open_column(j: Value) -> Column:
-        def read(d: Value, count: Value | None) -> list[Value]:
+    def open_column(j: Vector) -> Column:
+        def read(d: Vector, count: Vector | None) -> list[Vector]:
             (b + (j * b_stride + d + b_ahead)).prefetch(level=2)
             return [load_words(b + (j * b_stride + d), a.dtype, count)]
 
@@ -183,21 +185,21 @@ def plane_vec_product(
 
 class Column(NamedTuple):
     # (d, how many are left if that is less than a span) -> operand vectors, zero past the end
-    read: Callable[[Value, Value | None], list[Value]]
-    finish: Callable[[Value], Value]  # of each lane's sum
+    read: Callable[[Vector, Vector | None], list[Vector]]
+    finish: Callable[[Vector], Vector]  # of each lane's sum
 
 
 def dot_columns(
     c: Pointer,
-    c_stride: Value,
+    c_stride: Vector,
     a: Pointer,
-    a_stride: Value,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    adds: Value,
+    a_stride: Vector,
+    rows: Vector,
+    columns: Vector,
+    depth: Vector,
+    adds: Vector,
     span: int,
-    open_column: Callable[[Value], Column],
+    open_column: Callable[[Vector], Column],
 ) -> None:
     """c[i, j] = sum over d of a[i, d] * column j at d. Each lane sums its own slice of d.
 
@@ -220,7 +222,7 @@ def dot_columns(
 
 
 def _add_slice(
-    sums: list[list[Variable]], a: list[Pointer], b: list[Column], d: Value, count: Value | None
+    sums: list[list[Variable]], a: list[Pointer], b: list[Column], d: Vector, count: Vector | None
 ) -> None:
     word = d >> (per_word(a[0].dtype) - 1)
     for j, column in enumerate(b):
@@ -230,7 +232,7 @@ def _add_slice(
                 row[j].value = _multiply_add(x, weights, row[j].value)
 
 
-def _store_sums(target: Pointer, vectors: list[Value], adds: Value) -> None:
+def _store_sums(target: Pointer, vectors: list[Vector], adds: Vector) -> None:
     """The sum of each vector's lanes. Adding neighbours leaves them side by side, in order."""
     for _ in range(vectors[0].lanes.bit_length() - 1):
         length = vectors[0].lanes * min(len(vectors), 2)

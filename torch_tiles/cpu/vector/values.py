@@ -54,27 +54,27 @@ def call(name: str, returns: Any, *args: Any) -> Any:
 
 
 def _arithmetic(of_floats: str, of_integers: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Value, other: Any) -> Value:
+    def method(self: Vector, other: Any) -> Vector:
         a, b = alike(other, self) if reflected else alike(self, other)
         emit = getattr(here.builder, of_floats if a.dtype.is_floating_point else of_integers)
-        return Value(emit(a.ir, b.ir), a.dtype)
+        return Vector(emit(a.ir, b.ir), a.dtype)
 
     return method
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:
-    def method(self: Value, other: Any) -> Value:
+    def method(self: Vector, other: Any) -> Vector:
         (a, b), builder = alike(self, other), here.builder
         if a.dtype.is_floating_point:
             compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
         else:
             compare = builder.icmp_signed if a.dtype.is_signed else builder.icmp_unsigned
-        return Value(compare(symbol, a.ir, b.ir), torch.bool)
+        return Vector(compare(symbol, a.ir, b.ir), torch.bool)
 
     return method
 
 
-class Value:
+class Vector:
     """A 16-bit float is held as the float32 of the same value."""
 
     def __init__(self, instruction: Any, dtype: torch.dtype) -> None:
@@ -93,36 +93,36 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("this value is only known when the code runs")
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Vector:
         return self ^ (True if self.dtype == torch.bool else -1)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Vector:
         return self * -1
 
-    def __getitem__(self, lane: Any) -> Value:
-        return Value(here.builder.extract_element(self.ir, value_of(lane).ir), self.dtype)
+    def __getitem__(self, lane: Any) -> Vector:
+        return Vector(here.builder.extract_element(self.ir, value_of(lane).ir), self.dtype)
 
-    def spread(self, lanes: int) -> Value:
+    def spread(self, lanes: int) -> Vector:
         """A scalar in every lane."""
         if self.lanes or not lanes:
             return self
         empty = ir.Constant(ir.VectorType(self.ir.type, 1), None)
-        return Value(here.builder.insert_element(empty, self.ir, I32(0)), self.dtype).shuffled(
+        return Vector(here.builder.insert_element(empty, self.ir, I32(0)), self.dtype).shuffled(
             [0] * lanes
         )
 
-    def shuffled(self, order: Sequence[int], other: Value | None = None) -> Value:
+    def shuffled(self, order: Sequence[int], other: Vector | None = None) -> Vector:
         """Lanes past our own count on into `other`."""
         indices = ir.Constant(ir.VectorType(I32, len(order)), list(order))
         second = self if other is None else other
-        return Value(here.builder.shuffle_vector(self.ir, second.ir, indices), self.dtype)
+        return Vector(here.builder.shuffle_vector(self.ir, second.ir, indices), self.dtype)
 
-    def view(self, dtype: torch.dtype) -> Value:
+    def view(self, dtype: torch.dtype) -> Vector:
         """The same bits."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return Value(here.builder.bitcast(self.ir, type_of(dtype, lanes)), dtype)
+        return Vector(here.builder.bitcast(self.ir, type_of(dtype, lanes)), dtype)
 
-    def to(self, dtype: torch.dtype) -> Value:
+    def to(self, dtype: torch.dtype) -> Vector:
         builder, kind = here.builder, type_of(dtype, self.lanes)
         if dtype in HALVES:
             return from_storage(self.stored_as(dtype), dtype)
@@ -133,7 +133,7 @@ class Value:
         if self.dtype.is_floating_point and not dtype.is_floating_point:
             # Out of range the result is arbitrary, but must be one value: it may be an index.
             whole = builder.fptosi(self.ir, type_of(torch.int64, self.lanes))
-            return Value(_frozen(whole), torch.int64).to(dtype)
+            return Vector(_frozen(whole), torch.int64).to(dtype)
         if self.dtype.is_floating_point:
             convert = builder.fpext if dtype == torch.float64 else builder.fptrunc
         elif dtype.is_floating_point:
@@ -142,7 +142,7 @@ class Value:
             convert = builder.trunc
         else:
             convert = builder.sext if self.dtype.is_signed else builder.zext
-        return Value(convert(self.ir, kind), dtype)
+        return Vector(convert(self.ir, kind), dtype)
 
     def stored_as(self, dtype: torch.dtype) -> Any:
         """Rounded to nearest even, in the type that memory holds."""
@@ -174,68 +174,68 @@ def storage_type(dtype: torch.dtype, lanes: int = 0) -> Any:
     return shaped(ir.IntType(8 * dtype.itemsize), lanes) if is_bits else type_of(dtype, lanes)
 
 
-def from_storage(stored: Any, dtype: torch.dtype) -> Value:
+def from_storage(stored: Any, dtype: torch.dtype) -> Vector:
     if dtype in FLOAT8S:
-        return Value(stored, torch.int8)
+        return Vector(stored, torch.int8)
     if dtype == torch.bfloat16:
-        return (Value(stored, torch.int16).to(torch.int32) << 16).view(torch.float32)
+        return (Vector(stored, torch.int16).to(torch.int32) << 16).view(torch.float32)
     if dtype == torch.float16:
         lanes = getattr(stored.type, "count", 0)
         halves = here.builder.bitcast(stored, _halves(lanes))
-        return Value(here.builder.fpext(halves, type_of(dtype, lanes)), dtype)
-    return Value(stored, torch.uint8) != 0 if dtype == torch.bool else Value(stored, dtype)
+        return Vector(here.builder.fpext(halves, type_of(dtype, lanes)), dtype)
+    return Vector(stored, torch.uint8) != 0 if dtype == torch.bool else Vector(stored, dtype)
 
 
-def constant(number: Any, dtype: torch.dtype, lanes: int = 0) -> Value:
+def constant(number: Any, dtype: torch.dtype, lanes: int = 0) -> Vector:
     """Or with a list, a different number in each lane."""
     element = type_of(dtype)
     convert = float if dtype.is_floating_point else int
     if isinstance(number, list):
         items = [element(convert(each)) for each in number]
-        return Value(ir.Constant(ir.VectorType(element, len(items)), items), dtype)
-    return Value(element(convert(number)), dtype).spread(lanes)
+        return Vector(ir.Constant(ir.VectorType(element, len(items)), items), dtype)
+    return Vector(element(convert(number)), dtype).spread(lanes)
 
 
-def value_of(x: Any, dtype: torch.dtype = torch.int64) -> Value:
-    return x.to(dtype) if isinstance(x, Value) else constant(x, dtype)
+def value_of(x: Any, dtype: torch.dtype = torch.int64) -> Vector:
+    return x.to(dtype) if isinstance(x, Vector) else constant(x, dtype)
 
 
-def lane_numbers(lanes: int) -> Value:
+def lane_numbers(lanes: int) -> Vector:
     return constant(list(range(lanes)), torch.int32)
 
 
-def alike(*operands: Any) -> list[Value]:
+def alike(*operands: Any) -> list[Vector]:
     """With the dtype and lanes of the first vector, or else of the first value."""
-    model = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.lanes)
+    model = max((x for x in operands if isinstance(x, Vector)), key=lambda x: x.lanes)
     return [value_of(x, model.dtype).spread(model.lanes) for x in operands]
 
 
-def where(condition: Value, a: Any, b: Any) -> Value:
+def where(condition: Vector, a: Any, b: Any) -> Vector:
     a, b = (x.spread(condition.lanes) for x in alike(a, b))
-    return Value(here.builder.select(condition.ir, a.ir, b.ir), a.dtype)
+    return Vector(here.builder.select(condition.ir, a.ir, b.ir), a.dtype)
 
 
-def larger(a: Any, b: Any) -> Value:
+def larger(a: Any, b: Any) -> Vector:
     """`b` if either is NaN, which makes it one instruction."""
     a, b = alike(a, b)
     return where(a > b, a, b)
 
 
-def smaller(a: Any, b: Any) -> Value:
+def smaller(a: Any, b: Any) -> Vector:
     a, b = alike(a, b)
     return where(a < b, a, b)
 
 
-def intrinsic(name: str, *operands: Any) -> Value:
+def intrinsic(name: str, *operands: Any) -> Vector:
     first, *_ = values = alike(*operands)
-    return Value(call(f"llvm.{name}", first.ir.type, *(x.ir for x in values)), first.dtype)
+    return Vector(call(f"llvm.{name}", first.ir.type, *(x.ir for x in values)), first.dtype)
 
 
-def fma(a: Any, b: Any, c: Any) -> Value:
+def fma(a: Any, b: Any, c: Any) -> Vector:
     return intrinsic("fma", a, b, c)
 
 
-def reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+def reduce(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:
     """All lanes into one scalar, pairwise."""
     while x.lanes > 1:
         half = x.lanes // 2
@@ -243,7 +243,7 @@ def reduce(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     return x[0] if x.lanes else x
 
 
-def as_bits(flags: Value) -> Value:
+def as_bits(flags: Vector) -> Vector:
     """Lane i of a boolean vector as bit i of an int64."""
     bits = here.builder.bitcast(flags.ir, ir.IntType(flags.lanes))
-    return Value(here.builder.zext(bits, I64), torch.int64)
+    return Vector(here.builder.zext(bits, I64), torch.int64)

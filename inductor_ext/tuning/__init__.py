@@ -1,0 +1,1 @@
+"""Choices that are made by timing: a vendor kernel or ours, and tile sizes."""
