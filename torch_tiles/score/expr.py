@@ -87,6 +87,8 @@ class Expr:
     def __mul__(self, other: Expr | Number) -> Expr:
         return apply("mul", self, other)
 
+    __radd__, __rmul__ = __add__, __mul__
+
     def __truediv__(self, other: Expr | Number) -> Expr:
         return apply("div", self, other)
 
