@@ -1,4 +1,4 @@
-"""Packed rows on a GPU: one wait to count them, and none where that can't pay."""
+"""Packed rows on a GPU: a wait to count them, and none where that can't pay."""
 
 import pytest
 import torch
@@ -27,14 +27,15 @@ def run(batch, grad=False, **settings):
 
 
 @torch.enable_grad()
-def test_large_work_is_packed_with_one_wait(monkeypatch):
+def test_large_work_is_packed_and_waits_only_before_its_layers(monkeypatch):
     def half_of_the_rows(live, nonzero=torch.Tensor.nonzero):
         nonzero(live)  # it waits, but the mock has no values to count
         return empty(len(live) // 2, 1, dtype=torch.int64)
 
     monkeypatch.setattr(torch.Tensor, "nonzero", half_of_the_rows)
     site, asked = run(512, grad=True)
-    assert site.fused and asked.count("wait") == 1 and "ours" in asked
+    assert site.fused and asked.count("wait") == 2  # for the pooled rows, and for their keys
+    assert "wait" not in asked[asked.index("ours") :]
 
 
 def test_small_work_keeps_its_rows():

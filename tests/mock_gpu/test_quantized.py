@@ -27,7 +27,7 @@ def test_a_layer_with_its_epilogue_is_one_launch_and_no_copy(dtype):
         return F.gelu(F.linear(x, w.to(x.dtype)) * scales + bias)
 
     compiled = torch.compile(layer, backend="tiles", fullgraph=True)
-    args = empty(4, 1024), empty(16384, 1024, dtype=dtype), empty(16384), empty(16384)
+    args = empty(4, 1024), empty(32768, 1024, dtype=dtype), empty(32768), empty(32768)
     compiled(*args)
     assert kinds(compiled, *args) == ["ours"]
     assert peak_bytes(compiled, *args) < args[1].nbytes // 16

@@ -93,4 +93,4 @@ def test_the_tuner_runs_the_tiles_that_it_names():
 def test_the_check(device, capsys):
     assert ("ours" in kinds(check.main, ["--device", device])) == (device == "cuda:1")
     printed = capsys.readouterr().out
-    assert "Mock" in printed and printed.count(" ok ") == 14, printed
+    assert "Mock" in printed and printed.count(" ok ") == 16, printed
