@@ -38,6 +38,13 @@ _ARITHMETIC = {
 }
 
 
+def _unwraps_float_input(node: Node) -> bool:
+    """Dynamo passes a dynamic float as a tensor, and reads it only where it is first used."""
+    x = example(node)
+    is_item = node.target == "item" and node.all_input_nodes[0].op == "placeholder"
+    return is_item and isinstance(x, torch.SymFloat) and x.node.hint is not None
+
+
 class Emitter(TorchFunctionMode):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
@@ -152,13 +159,11 @@ class Emitter(TorchFunctionMode):
         for holder in [expr, *self._holders]:  # later guards may have renamed a symbol
             for node, dim in self._holders.get(holder, ()):
                 value = example(node) if dim is None else example(node).shape[dim]
-                if (
-                    not node._erased
-                    and node < self._position
-                    and isinstance(value, _SYMBOLIC)
-                    and value.node.expr == expr
-                ):
-                    return node if dim is None else self._add("size", (node, dim), {}, value)
+                if not node._erased and isinstance(value, _SYMBOLIC) and value.node.expr == expr:
+                    if _unwraps_float_input(node) and self._position < node:
+                        self._position.prepend(node)
+                    if node < self._position:
+                        return node if dim is None else self._add("size", (node, dim), {}, value)
                 if not node._erased:
                     break
         if expr.func not in _ARITHMETIC:

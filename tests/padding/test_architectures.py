@@ -7,6 +7,7 @@ from tests.ecosystem import tiny_models
 from tests.helpers import DEVICE
 from tests.padding.harness import rewritten
 from tests.patterns.harness import assert_same
+from tests.patterns.test_models import batch, build
 
 GAINING = [
     "bert", "distilbert", "roberta", "modernbert", "gpt2", "gpt_neox", "opt", "bloom", "falcon",
@@ -29,3 +30,15 @@ def test_skip_keeps_the_real_rows(name):
         got, want = (f(tokens, attention_mask=mask.long())[0] for f in (compiled, model))
         assert_same(got, want * mask[..., None])
     assert (int(sites[0].why.split("%")[0]) >= 95) == (name in GAINING)
+
+
+@pytest.mark.once
+@pytest.mark.skipif(DEVICE == "cuda", reason="too small to be packed on a GPU")
+@pytest.mark.parametrize("name", ["BertModel", "LlamaModel"])
+@torch.no_grad()
+def test_rows_are_packed_when_each_layers_scale_is_dynamic(name):
+    model, inputs = build(name), batch()
+    compiled, sites = rewritten(model, "skip", dynamic=True)
+    got, want = (f(**inputs).last_hidden_state for f in (compiled, model))
+    assert_same(got, want * inputs["attention_mask"][..., None])
+    assert sites[0].fused
