@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, model_cases
+from benchmarks import measure, model_cases, padding_cases
 from benchmarks.case import GPU, Case, randn
+
+_RERANKER = "reranker"
 
 
 def first_calls(name: str, layers: int) -> dict[str, Any]:
@@ -61,12 +63,18 @@ def cases() -> Iterator[Case]:
     for name, layers in models if GPU else models[:1]:
         title = f"{name.removesuffix('Model')}, {layers} layers"
         yield Case("compile time", title, partial(first_calls, name, layers), quick=not GPU)
+    if not GPU:
+        title = "MiniLM reranker, 6 layers, padding left out"
+        yield Case("compile time", title, partial(first_calls, _RERANKER, 6))
 
 
 @torch.no_grad()
 def main(name: str, layers: str, contender: str) -> None:
     torch.compile(lambda x: x.sin())(randn(64))  # Inductor's own set-up, which both would pay
-    contest = model_cases.forward(name, "eager", 1, 512, int(layers))
+    if name == _RERANKER:
+        contest = padding_cases.reranking_compiled_only()
+    else:
+        contest = model_cases.forward(name, "eager", 1, 512, int(layers))
     print(round(measure.seconds(partial(contest.contenders[contender], *contest.inputs[0])), 2))
 
 

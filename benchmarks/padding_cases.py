@@ -91,6 +91,11 @@ def reranking(name: str, batch: int, length: int, real: float, dtype: torch.dtyp
     return Contest(_with_runtimes(module, args, "auto", real), [args])
 
 
+def reranking_compiled_only() -> Contest:
+    module = _Output(load(RERANKER, "ForSequenceClassification", DTYPE), "logits")
+    return Contest(_compiled(module, "auto", _REAL), [padded_batch(8, 64, _REAL)])
+
+
 def embedding(name: str, batch: int, length: int, real: float, dtype: torch.dtype) -> Contest:
     """The model returns all rows, and they are pooled outside it."""
 
