@@ -92,7 +92,7 @@ check(launch.source_of("tile_states"), ["task"])
 mask = E.load(0, [E.Q, E.K], torch.bool)
 program = Program(variants.hide(variants.softcapped(E.score(), 1, 9), mask))
 parts = compiled.parts_for("attention_backward", program, ())
-text = source.source(parts, frame.Inputs(0, 0, (2,)), torch.float32, E.Q, arm)
+text = source.source(parts, frame.WordCounts(0, 0, (2,)), torch.float32, E.Q, arm)
 check(text, [word.name for word, _ in parts])
 
 # Numba also compiles for the processor at hand, so Arm's own dot product is checked without it.
@@ -101,7 +101,7 @@ kind = ir.FunctionType(ir.VoidType(), [memory.POINTER, values.I64])
 function = ir.Function(ir.Module(), kind, "task")
 with values.printing(builder := ir.IRBuilder(function.append_basic_block()), dotting):
     c = memory.Pointer(function.args[0], torch.float32)
-    n = values.Value(function.args[1], torch.int64)
+    n = values.Vector(function.args[1], torch.int64)
     pairs = c.view(products.operand_dtype(torch.bfloat16))
     products.product(c, n, pairs, n, n, pairs, n, n, n, n, n > 9, c)
     builder.ret_void()
