@@ -10,7 +10,6 @@ from torch_tiles.score import expr as E
 from torch_tiles.score.operations import OPERATIONS
 from torch_tiles.score.program import Program
 
-pytestmark = pytest.mark.once
 FLOATS = [
     0.0,
     -0.0,

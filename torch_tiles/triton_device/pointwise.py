@@ -13,7 +13,16 @@ def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return (a - remainder(a, b)) // b
+    truncated, rest = a // b, a % b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), truncated - 1, truncated)
+
+
+@triton.jit
+def shift_right(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A count that is negative or too large leaves only the sign, where `>>` is undefined."""
+    LAST: tl.constexpr = a.dtype.primitive_bitwidth - 1
+    fits = (b >= 0) & (b <= LAST)
+    return tl.where(fits, a >> tl.where(fits, b, 0), a >> LAST >> 1)
 
 
 @triton.jit
