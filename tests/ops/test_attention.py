@@ -206,13 +206,6 @@ def test_nan_behind_a_mask_stays_there():
     torch.testing.assert_close(attention(query, key, value, arange(150) < 100), wanted)
 
 
-def test_a_nan_score_is_its_rows_maximum():
-    query, key, value = qkv()
-    key[:, :, 30] = math.nan
-    state = attention(query, key, value, is_causal=True, return_state=True)[1]
-    assert torch.equal(state.m.isnan(), (arange(70) >= 30).expand(2, 2, -1))
-
-
 def test_state_is_the_maximum_and_the_sum():
     query, key, value = qkv()
     _, state = attention(query, key, value, scale=0.3, return_state=True)

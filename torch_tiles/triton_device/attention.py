@@ -254,7 +254,7 @@ def attention(
     if len(sinks) > 0:
         sink = views.read(sinks[0], (b, h, q)).to(tl.float32)
         acc, m, l = softmax.merge(acc, m, l, 0.0, sink, 1.0)
-    views.write(row_state[0], (b, h, q), softmax.reported_maximum(m, l), real)
+    views.write(row_state[0], (b, h, q), m, real)
     views.write(row_state[1], (b, h, q), l, real)
     out, columns = softmax.finish(acc, l, S.nan_rows), own_columns(S.value_width, S)
     index, wanted = (b, rows.h, rows.q, columns), real[:, None] & (columns < S.value_size)

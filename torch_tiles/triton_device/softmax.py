@@ -40,12 +40,6 @@ def is_vast(m: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def reported_maximum(m: tl.tensor, l: tl.tensor) -> tl.tensor:
-    """`tl.max` passes over a NaN score, which only the sum then shows. PyTorch's is NaN."""
-    return tl.where((l != l) & (m != float("inf")), l, m)
-
-
-@triton.jit
 def merge(
     acc: tl.tensor,
     m: tl.tensor,

@@ -74,7 +74,9 @@ def softmax_rows(
     if S.normalise:
         weights = softmax.finish(weights, l, False)
     else:
-        views.write(new_state[0], row, softmax.reported_maximum(m, l), chunk == 0)
+        # `tl.max` passes over a NaN score, which only the sum then shows.
+        m = tl.where((l != l) & (m != float("inf")), l, m)
+        views.write(new_state[0], row, m, chunk == 0)
         views.write(new_state[1], row, l, chunk == 0)
         views.write(new_state[2], row, alpha, chunk == 0)
     return weights, at, (at.q < scores.sizes[2]) & (at.k < scores.sizes[3])
