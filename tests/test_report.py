@@ -85,7 +85,7 @@ def test_tiles_that_a_route_visits_are_not_called_skipped():
 @once
 def test_a_vendors_kernel_has_no_tile_map(monkeypatch):
     monkeypatch.setattr(vendor, "_sdpa_may_win", lambda _: True)
-    monkeypatch.setattr(vendor, "_first_is_faster", lambda *_: False)
+    monkeypatch.setattr(vendor, "_first_is_faster", lambda *_, **__: False)
     causal = inductor_ext.explain(lambda x: sdpa(x, arange(320) <= arange(320)[:, None]))
     (site,) = causal(tokens()).sites
     assert (site.kernel, site.mask, site.skipped) == ("PyTorch SDPA", "k <= q", None)

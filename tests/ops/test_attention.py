@@ -100,8 +100,10 @@ def test_decoding_splits_the_keys(rows, dtype):
     check(query, key, value, torch.full((1500,), -1e30, device=DEVICE), enable_gqa=True)
 
 
-@pytest.mark.parametrize("rows", [1, 70])
-def test_sinks(rows):
+@pytest.mark.parametrize("rows, heads", [(1, 32), (70, 2)])
+def test_sinks(rows, heads):
+    """A single row gets many sinks, since eager's largest error among two is a matter of luck."""
+
     def with_sinks(function):
         return lambda q, k, v, sinks: function(
             q, k, v, sinks=sinks, is_causal=True, query_offset=-2 if rows > 1 else 500
@@ -110,8 +112,8 @@ def test_sinks(rows):
     assert_accurate(
         with_sinks(attention),
         with_sinks(plain_attention),
-        *qkv(rows, 600, grad=True),
-        randn(2, grad=True),
+        *qkv(rows, 600, lead=(2, heads), grad=True),
+        randn(heads, grad=True),
     )
 
 

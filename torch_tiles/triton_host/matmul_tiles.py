@@ -65,9 +65,9 @@ def _by_lanes(p: MatmulProblem) -> MatmulTiles:
     if narrower == 1:
         depth = min(1024, power_of_two(p.length))
         return MatmulTiles(1, 1024 // depth, depth, 1, stages=1)
-    # Several columns share each load of the input, which would outweigh a column's own bytes.
-    depth = max(min(512 * narrower, power_of_two(p.length)), narrower)
-    return MatmulTiles(1, 2 * narrower, depth, 1, warps=2, stages=1)
+    # One warp, whose columns share each load of the input. With more, their scales would spill.
+    depth = max(min(256 * narrower, power_of_two(p.length)), narrower)
+    return MatmulTiles(1, 8 // narrower, depth, 1, warps=1, stages=1)
 
 
 def _by_matrix_units(target: Target, p: MatmulProblem) -> MatmulTiles:
