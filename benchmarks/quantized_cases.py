@@ -39,7 +39,7 @@ def product(name: str, rows: int, outputs: int, inputs: int) -> Contest:
 
     weight = stored.view(dtype).T
     dense = (unpacked(weight, 1) if bits == 4 else weight).T.float() - 8 * bool(group)
-    dense = (dense * scales.repeat_interleave(group or inputs, 1)).bfloat16()
+    dense = (dense * scales.repeat_interleave(group or inputs, 1)).bfloat16().contiguous()
     size = sum(t.nbytes for t in (stored, *tables))
     copies = [
         [x, dense.clone(), *(t.clone().T for t in (stored.view(dtype), *tables))]
