@@ -34,9 +34,9 @@ def test_skip_keeps_the_real_rows(name):
 
 @pytest.mark.once
 @pytest.mark.skipif(DEVICE == "cuda", reason="too small to be packed on a GPU")
-@pytest.mark.parametrize("name", ["BertModel", "LlamaModel"])
+@pytest.mark.parametrize("name", ["BertModel", "LlamaModel", "T5EncoderModel"])
 @torch.no_grad()
-def test_rows_are_packed_when_each_layers_scale_is_dynamic(name):
+def test_rows_are_packed_with_dynamic_scales_and_lengths(name):
     model, inputs = build(name), batch()
     compiled, sites = rewritten(model, "skip", dynamic=True)
     got, want = (f(**inputs).last_hidden_state for f in (compiled, model))

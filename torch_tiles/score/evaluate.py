@@ -104,8 +104,13 @@ def _is_window(e: Expr) -> bool:
         return False
     moving = [i for i in e.args if not i.is_const]
     axes = [axis for i in moving for axis in i.reads - {"size"}]
-    plain = all(i in E.AXES or (i.op == "lag" and i is e.args[-1]) for i in moving)
+    plain = all(i in E.AXES or (_is_fixed_lag(i) and i is e.args[-1]) for i in moving)
     return plain and len(axes) == len(set(axes))
+
+
+def _is_fixed_lag(e: Expr) -> bool:
+    """An offset that is a size may be symbolic, and a window over it would fix the length."""
+    return e.op == "lag" and e.args[0].is_const
 
 
 def lag_window(e: Expr, box: Box) -> slice:
