@@ -21,6 +21,10 @@ PLOTTED = (
     "decoding",
     "models",
     "plain",
+    "variants",
+    "padding",
+    "quantised models",
+    "workflows",
 )
 
 
@@ -34,7 +38,7 @@ def main() -> None:
     page.write_text("\n\n".join([page.read_text().split(MARK)[0] + MARK, *sections]) + "\n")
 
     figure, (panels,) = plt.subplots(
-        1, len(runs), figsize=(5 * len(runs), 2.6), layout="constrained", squeeze=False
+        1, len(runs), figsize=(5 * len(runs), 3.2), layout="constrained", squeeze=False
     )
     for run, panel in zip(runs, panels):
         groups = {name: cases for name, cases in tables.by_group(run).items() if name in PLOTTED}
