@@ -252,10 +252,12 @@ def test_a_tile_map_of_one_tile_does_not_compile_apart(grad):
         visible = keep & (arange(k.size(2)) <= arange(q.size(2))[:, None] + 30)
         return (q @ k.mT / 4).masked_fill(~visible, -1e9).softmax(-1) @ v
 
-    compiled = torch.compile(f, backend="tiles", options=OPTIONS, dynamic=True)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for rows, keys in [(20, 50), (150, 200), (30, 140), (140, 30)]:
-            assert_matches_eager(compiled, f, [*qkv(rows, keys, 16, grad=grad), coin(keys)])
+    for _ in ("compiled", "loaded from the cache, which evaluates its guards anew"):
+        torch.compiler.reset()
+        compiled = torch.compile(f, backend="tiles", options=OPTIONS, dynamic=True)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            for rows, keys in [(20, 50), (150, 200), (30, 140), (140, 30)]:
+                assert_matches_eager(compiled, f, [*qkv(rows, keys, 16, grad=grad), coin(keys)])
 
 
 @pytest.mark.once

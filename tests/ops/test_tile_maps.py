@@ -28,3 +28,5 @@ def test_a_table_of_blocks_gives_the_tile_map(row, column):
     some, hidden = (torch.max_pool2d(x.float(), 64, ceil_mode=True) for x in (visible, ~visible))
     states = tile_states(table, Program(score).text, [table], [40], shape)
     assert torch.equal(states, (some * (2 - hidden)).to(torch.int8))
+    larger = tile_states(table, Program(score).text, [table], [40], [*shape, 5, 6])
+    assert torch.equal(larger, states[:, :, [0, 1, 2, 3, 3]][..., [0, 1, 2, 3, 4, 4]])

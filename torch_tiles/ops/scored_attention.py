@@ -69,8 +69,9 @@ def arrange_attention(
         shape, detached = [*query.shape[:3], length], [t.detach() for t in captures]
         if not all(isinstance(n, int) for n in shape[2:]):
             # PyTorch guards on whether a size is 1, and short inputs would then compile apart.
+            # So would they with `max(n, 2)`, which a graph from 2.11's cache guards on.
             tiles = states_shape(program.analysed, tuple(shape))[2:]
-            shape += [n if isinstance(n, int) else torch.sym_max(n, 2) for n in tiles]
+            shape += [n if isinstance(n, int) else n + 1 for n in tiles]
         args = query.detach(), program.text, detached, sizes, shape
         steps.append(
             Preparation(tile_states(*args), tile_states, args, [0, *range(3, 3 + len(captures))])
@@ -125,13 +126,16 @@ def _allocate_states(
 def _portable_states(
     anchor: Tensor, program: str, captures: Any, sizes: Any, shape: Sequence[int]
 ) -> Tensor:
-    return portable.tile_states(
-        parse(program).analysed, Box.whole(shape[:4], captures, sizes, anchor.device)
-    )
+    box = Box.whole(shape[:4], captures, sizes, anchor.device)
+    states = portable.tile_states(parse(program).analysed, box)
+    for axis, n in enumerate(shape[4:], 2):
+        tiles = torch.arange(n, device=anchor.device).clamp(max=states.shape[axis] - 1)
+        states = states.index_select(axis, tiles)
+    return states
 
 
 # `anchor` only names the device, since a mask may have no captures. `shape` is that of the scores,
-# and then perhaps the map's rows and columns: two where there is one tile, which is then repeated.
+# and then perhaps the map's rows and columns. Past the scores, it repeats their last tile.
 tile_states = define(
     "tile_states(Tensor anchor, str program, Tensor[] captures, SymInt[] sizes, SymInt[] shape)"
     " -> Tensor",
