@@ -20,7 +20,8 @@ smoke:
 	$(MAKE) test ONLY='-m smoke'
 
 # The CUDA path's host code, on mock GPUs. ONLY=tests/patterns runs the whole pattern suite there.
-MOCKED = -m 'gpu or smoke' tests/mock_gpu tests/patterns tests/test_backend.py
+MOCKED = -m 'gpu or smoke' tests/mock_gpu tests/patterns tests/test_backend.py \
+	tests/test_compat.py tests/ops/test_compat.py
 mock: $(VENV)/.ready
 	$(PYTHON) -m tests.mock_gpu $(PYTEST) $(or $(ONLY),$(MOCKED))
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
 from inductor_ext import compat, lowering  # noqa: F401
+from inductor_ext.compat.inductor import compile_with_inductor, inductor_patches, reset_cuda_graphs
 from inductor_ext.options import split_options
 from inductor_ext.padding.site import leave_out_padding
 from inductor_ext.passes import with_our_passes
@@ -25,11 +25,10 @@ def compile_and_report(
 ) -> tuple[Callable[..., Any], list[SiteReport]]:
     compat.warn_if_unsupported()
     ours, inductor = split_options(options)
-    patches = with_our_passes(compat.inductor_patches(mode, inductor))
+    patches = with_our_passes(inductor_patches(mode, inductor))
     sites = rewrite_graph(graph, ours)
     sites += leave_out_padding(graph, ours, patches)
-    inner = compat.quick_stride_analysis()(compile_fx_inner)  # the backward compiles later
-    return compile_fx(graph, example_inputs, inner, patches), sites
+    return compile_with_inductor(graph, example_inputs, patches), sites
 
 
 def compile_graph(
@@ -44,4 +43,4 @@ def compile_graph(
     return watched(graph, *compile_and_report(graph, example_inputs, mode, options))
 
 
-compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]
+compile_graph.reset = reset_cuda_graphs  # type: ignore[attr-defined]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from inductor_ext import compat
 from inductor_ext.backend import compile_graph
-from inductor_ext.dynamo import checkpoints, default_backend
+from inductor_ext.compat.dynamo import checkpoints, default_backend
+from inductor_ext.compat.inductor import inductor_patches
 from inductor_ext.options import split_options
 
 _options: dict[object, dict[str, Any]] = {}  # of each call that is not undone yet, oldest first
@@ -20,7 +20,7 @@ def enable(options: dict[str, Any] | None = None) -> contextlib.ExitStack:
     `options` are those of `torch.compile`, whose own take precedence. Use the result in a `with`
     statement, or call its `close()`, to undo this. What was compiled meanwhile stays ours.
     """
-    compat.inductor_patches(None, split_options(options)[1])  # fail here, not in a library
+    inductor_patches(None, split_options(options)[1])  # fail here, not in a library
     if not _options:
         _patches.enter_context(default_backend.replaced_by(compile_graph, _latest_options))
         _patches.enter_context(checkpoints.restored_writes_allowed())

@@ -10,6 +10,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from inductor_ext import compat, lowering  # noqa: F401
+from inductor_ext.compat import inductor
+from inductor_ext.compat.graphs import with_graph
 from inductor_ext.options import split_options
 from inductor_ext.passes import with_our_passes
 from inductor_ext.rewrite.graph import rewrite_graph
@@ -26,7 +28,7 @@ def aoti_compile_and_package(
     `options` are those of `torch.compile`. The program is left as it is.
     """
     compat.warn_if_unsupported()
-    ours, inductor = split_options(options)
+    ours, patches = split_options(options)
     graph = copy.deepcopy(program.graph_module)
     modules = [module for module in graph.modules() if isinstance(module, GraphModule)]
     for node in (node for module in modules for node in module.graph.nodes):
@@ -37,12 +39,8 @@ def aoti_compile_and_package(
     for node in (node for module in modules for node in module.graph.nodes):
         if "example_value" in node.meta:
             node.meta["val"] = node.meta.pop("example_value")
-    rewritten = copy.copy(program)
-    rewritten._graph_module = graph
-    signature = rewritten._graph_signature = copy.deepcopy(program.graph_signature)
-    for spec, result in zip(signature.output_specs, graph.graph.output_node().args[0]):  # type: ignore[arg-type]
-        if isinstance(result, torch.fx.Node):
-            spec.arg.name = result.name
-    return torch._inductor.aoti_compile_and_package(
-        rewritten, package_path=package_path, inductor_configs=with_our_passes(inductor)
+    return inductor.aoti_compile_and_package(
+        with_graph(program, graph),
+        package_path=package_path,
+        inductor_configs=with_our_passes(patches),
     )

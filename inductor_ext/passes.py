@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from inductor_ext.compat import listed_passes
+from inductor_ext.compat.inductor import CustomGraphPass, config, listed_passes
 from inductor_ext.rewrite.joint.division import floor_truncated_divisions
 from inductor_ext.rewrite.joint.recompute import pin_what_the_backward_reads
 from inductor_ext.rewrite.joint.softmaxes import hide_softmaxes, restore_softmaxes

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 import torch_tiles
-from inductor_ext import compat
 from inductor_ext.tuning import timing
 from tests.helpers import DEVICE, arange, coin, observe, qkv, randn
 from tests.patterns.harness import OPTIONS, assert_matches_eager, assert_same, rewritten
@@ -124,13 +123,6 @@ def test_a_fault_of_ours_leaves_the_site_unfused(stage, monkeypatch, caplog):
     assert sites[0].reason.startswith("internal error: ZeroDivisionError")
     assert "a fault in torch-tiles" in caplog.text
     caplog.clear()
-
-
-@pytest.mark.once
-def test_an_unsupported_torch_is_named(monkeypatch):
-    monkeypatch.setattr(compat, "SUPPORTED", ((2, 1), (2, 2)))
-    with pytest.warns(UserWarning, match=r"supports torch 2\.1 to 2\.2, and this is 2\.1"):
-        torch.compile(lambda x: x.T, backend="tiles")(randn(2, 3))
 
 
 @pytest.mark.triton

@@ -54,13 +54,19 @@ def test_imports_go_one_way(part):
 
 
 @pytest.mark.once
-def test_the_ops_reach_private_torch_only_through_compat():
-    adapters = {"distributed", "transformers"}  # these extend the internals of what they adapt to
+@pytest.mark.parametrize("package", ["torch_tiles", "inductor_ext"])
+def test_private_names_of_torch_and_triton_stay_in_compat(package):
+    # The last three extend or stand in for internals, and the backend runs without them.
+    exempt = {"compat", "compat.py", "distributed", "transformers", "testing"}
+    private = re.compile(
+        r'(?<!["`])\b(?:torch(?!\.ops)|triton|forward_ad)(?:\.\w+)*(?:\.| import )_[A-Za-z]\w*'
+        r"|\._(?:schema|opname|erased|version)\b"
+    )
     found = [
         (path.name, name)
-        for path in (ROOT / "torch_tiles").rglob("*.py")
-        if path.name != "compat.py" and path.parent.name not in adapters
-        for name in re.findall(r'(?<!")\b(?:torch|forward_ad)\._[A-Za-z]\w*', path.read_text())
+        for path in (ROOT / package).rglob("*.py")
+        if exempt.isdisjoint(path.relative_to(ROOT).parts)
+        for name in private.findall(path.read_text())
     ]
     assert not found
 

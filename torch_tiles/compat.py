@@ -1,4 +1,4 @@
-"""The private names of torch that the ops rely on.
+"""The private names of torch and Triton that the ops rely on.
 
 Most are aliases, since an eager call can't afford a Python frame for each.
 """
@@ -23,6 +23,15 @@ any_requires_grad = _C._any_requires_grad  # it looks inside lists
 any_autocast_enabled = _C._is_any_autocast_enabled
 under_torch_func = _C._are_functorch_transforms_active
 assert_on_device = torch._assert_async
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def short_name_of(op: Any) -> str:
+    """With no namespace and no overload."""
+    return op._opname
 
 
 def in_forward_mode() -> bool:
@@ -69,6 +78,13 @@ def tf32_allowed() -> bool:
 def allocator_for(device_type: str) -> Callable[..., Tensor]:
     """(sizes, strides, dtype), twice as quick as `torch.empty_strided`. Inductor uses it too."""
     return getattr(_C._dynamo.guards, f"_empty_strided_{device_type}")
+
+
+def triton_has_allocator() -> bool:
+    """In this thread or asyncio task."""
+    from triton.runtime import _allocation
+
+    return not isinstance(_allocation._allocator.get(), _allocation.NullAllocator)
 
 
 def stream_if_current(gpu: int) -> int | None:

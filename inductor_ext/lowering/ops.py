@@ -9,12 +9,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config, ir, lowering
-from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
-from torch.utils._pytree import tree_leaves
 
-from inductor_ext.compat import stream_of
+from inductor_ext.compat.dispatch import tree_leaves
+from inductor_ext.compat.graphs import stream_of
+from inductor_ext.compat.inductor import V, config, ir, lowering
 from inductor_ext.passes import compiling_with_our_backend
 from inductor_ext.tuning import timing
 from torch_tiles.compat import tf32_allowed

@@ -9,12 +9,16 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir
-from torch._inductor.codegen.triton import texpr
-from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
-from torch._inductor.virtualized import V
-from torch.utils._pytree import tree_leaves
 
+from inductor_ext.compat.dispatch import tree_leaves
+from inductor_ext.compat.inductor import (
+    SymbolicGridFn,
+    TritonTemplate,
+    TritonTemplateKernel,
+    V,
+    ir,
+    texpr,
+)
 from torch_tiles.score.triton_source import triton_type
 from torch_tiles.triton_host import shell
 from torch_tiles.triton_host.plan import Launch, Operand

@@ -11,11 +11,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
-from inductor_ext import compat
+from inductor_ext.compat.dispatch import OpOverload, OpOverloadPacket, namespace_of, tree_leaves
+from inductor_ext.compat.graphs import (
+    DATA_ATTRIBUTE,
+    ENTER_INFERENCE_MODE,
+    NATIVE_SDPA,
+    SET_GRAD_ENABLED,
+    checkpoint_operators,
+    functorch_calls,
+    users_kernel_operator,
+)
 from inductor_ext.match.state import example
 
 aten = torch.ops.aten
@@ -47,7 +54,7 @@ def spellings(*names: str) -> list[Any]:
     return [getattr(home, name) for home in homes for name in names if hasattr(home, name)]
 
 
-SDPA = Functions(*spellings("scaled_dot_product_attention"), compat.NATIVE_SDPA)
+SDPA = Functions(*spellings("scaled_dot_product_attention"), NATIVE_SDPA)
 DROPOUT = Functions(*spellings("dropout", "dropout_"))
 SOFTMAX = Functions(
     *spellings("softmax", "_softmax", "_safe_softmax", "special_softmax", "softmin")
@@ -60,23 +67,23 @@ TOP_K = Functions(*spellings("topk"))
 SHAPE_QUERY = Functions(
     *spellings("size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride")
 )
-DETACH = Functions(*spellings("detach"), compat.DATA_ATTRIBUTE)
-CHECKPOINT = Functions(*compat.checkpoint_operators())
+DETACH = Functions(*spellings("detach"), DATA_ATTRIBUTE)
+CHECKPOINT = Functions(*checkpoint_operators())
 FLEX_ATTENTION = Functions(torch.ops.higher_order.flex_attention)
-USERS_KERNEL = Functions(compat.users_kernel_operator())
+USERS_KERNEL = Functions(users_kernel_operator())
 HIGHER_DERIVATIVE = Functions(
-    torch.autograd.grad, *compat.functorch_calls("_enter_dual_level", "_jvp_increment_nesting")
+    torch.autograd.grad, *functorch_calls("_enter_dual_level", "_jvp_increment_nesting")
 )
 # Run alone, these look like aliases, but they add or remove a tangent.
 TRANSFORM_EDGE = Functions(
-    *compat.functorch_calls("_make_dual", "_unpack_dual", "_wrap_for_grad", "_unwrap_for_grad")
+    *functorch_calls("_make_dual", "_unpack_dual", "_wrap_for_grad", "_unwrap_for_grad")
 )
-GRAD_MODE = Functions(torch._C._set_grad_enabled, torch.autograd.grad_mode._enter_inference_mode)
+GRAD_MODE = Functions(SET_GRAD_ENABLED, ENTER_INFERENCE_MODE)
 
 
 def is_custom_op(function: Any) -> bool:
     if isinstance(function, OpOverloadPacket):
-        return not function._qualified_op_name.startswith(("aten::", "prims::"))
+        return namespace_of(function) not in ("aten", "prims")
     return isinstance(function, OpOverload) and is_custom_op(function.overloadpacket)
 
 
@@ -134,7 +141,7 @@ def bound_arguments(call: Node, body: GraphModule) -> dict[Node, Node]:
 def is_collective(node: Node) -> bool:
     function = callee(node)
     packet = function.overloadpacket if isinstance(function, OpOverload) else function
-    return isinstance(packet, OpOverloadPacket) and "c10d" in packet._qualified_op_name
+    return isinstance(packet, OpOverloadPacket) and "c10d" in namespace_of(packet)
 
 
 def label_of(node: Node) -> str:

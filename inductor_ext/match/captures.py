@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from inductor_ext import compat
+from inductor_ext.compat.graphs import specialized
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Reader, Value
 from inductor_ext.match.state import example
@@ -43,7 +43,7 @@ class Captures:
     def head_size(self, x: Value, dim: int) -> int:
         """Guarded on only where a kernel is compiled for it, since a guard may cost a graph."""
         size = x.shape[dim]
-        return compat.specialized(size) if self._compiles_head_size(x.fake.device) else size
+        return specialized(size) if self._compiles_head_size(x.fake.device) else size
 
     def _slot(self, key: Any, items: list[Any], item: Any) -> int:
         if key not in self._slots:

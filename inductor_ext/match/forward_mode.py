@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_map_only
 
-from inductor_ext import compat
+from inductor_ext.compat.dispatch import tree_map_only, without_jvp
+from inductor_ext.compat.graphs import functorch_calls
 from inductor_ext.match import calls
 from inductor_ext.match.state import example, is_dense, storage_of, tensors_in
 
 _ENTER, _LEAVE, _MAKE_DUAL, _DUAL_LEVEL = (
-    calls.Functions(*compat.functorch_calls(name))
+    calls.Functions(*functorch_calls(name))
     for name in (
         "_jvp_increment_nesting",
         "_jvp_decrement_nesting",
@@ -32,7 +32,7 @@ def unwrap_examples(draft: Graph) -> None:
     """Give the calls inside each `jvp` plain examples, unless the graph takes derivatives in any
     other way too."""
     inside = _calls_inside(draft)
-    plain = {node: tree_map_only(Tensor, compat.without_jvp, example(node)) for node in inside}
+    plain = {node: tree_map_only(Tensor, without_jvp, example(node)) for node in inside}
     carriers: set[Node] = set()
     for node in inside:
         inputs = node.all_input_nodes

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from inductor_ext import compat
+from inductor_ext.compat.dispatch import clamp_gradient_at_bound
 from inductor_ext.match.reader import Step, Value
 from inductor_ext.match.state import example
 from torch_tiles.score import expr as E
@@ -58,7 +58,7 @@ def _power(x: Expr, y: Expr) -> Expr:
 
 def _clamp(x: Expr, low: Expr | None, high: Expr | None, tensor_bounds: bool) -> Expr:
     """Where `x` equals a bound, its share of the gradient depends on the version of PyTorch."""
-    share = compat.clamp_gradient_at_bound(tensor_bounds)
+    share = clamp_gradient_at_bound(tensor_bounds)
     if share == 0.5 and low and high and x.dtype.is_floating_point:
         pinned = apply("eq", low, high) & (x <= low)  # equal bounds don't share
         clamped = apply("minimum", apply("maximum", x, low), high)
@@ -223,7 +223,7 @@ def translate(step: Step, operand: Callable[[Any], Expr]) -> Expr:
     if step.name.startswith("clamp"):
         operands.append(len(step.inputs) > 1)
         learns_low = len(step.inputs) == 3 and step.inputs[1].fake.requires_grad
-        if learns_low and compat.clamp_gradient_at_bound(True) == 1:  # as in torch 2.11
+        if learns_low and clamp_gradient_at_bound(True) == 1:  # as in torch 2.11
             raise Unsupported("a learned lower bound, which gets no gradient if it meets the upper")
     try:
         result = _RULES[step.name](*operands)

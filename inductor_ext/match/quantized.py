@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
 
-from inductor_ext import compat
+from inductor_ext.compat.dispatch import dispatch_modes_disabled
+from inductor_ext.compat.graphs import specialized
 from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Axis, Dim, Layout
 from inductor_ext.match.pointwise import Unsupported
@@ -50,7 +50,7 @@ class _Chain:
         self.reader, self.dtype = reader, reader.value(user).dtype
         if weight.fake.requires_grad or not self._starts_narrow(weight, user):
             raise Unsupported("no frozen narrow tensor")
-        sizes = map(compat.specialized, weight.shape)
+        sizes = map(specialized, weight.shape)
         layout = [(Axis(n),) for n in sizes]
         self.columns, self.depth = layout if transposed else layout[::-1]
         self.leaves: list[tuple[Value, Layout]] = []  # by slot
@@ -197,7 +197,7 @@ def _outer_part(dim: Dim, layout: Layout) -> Dim:
 
 
 def _of_each_byte(e: Expr, byte: Expr) -> list[Any]:
-    with _disable_current_modes():
+    with dispatch_modes_disabled():
         every = torch.arange(256, device="cpu").to(byte.dtype).view(1, 1, 1, -1)
         box = Box.whole(every.shape, [], [], every.device)
         of_byte = E.substitute(e, {byte: E.cast(STORED, byte.dtype)})

@@ -11,11 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext.compat.dispatch import (
+    FakeTensor,
+    dispatch_modes_disabled,
+    tree_leaves,
+    tree_map_only,
+)
 from inductor_ext.match import calls, forward_mode, modes, tracing
 from inductor_ext.match.state import example, is_plain, simplest, tensors_in
 from inductor_ext.match.writes import Writes
+from torch_tiles.compat import schema_of, short_name_of
 
 aten = torch.ops.aten
 
@@ -68,10 +74,10 @@ class Value:
     @property
     def literal(self) -> Any:
         """Its number, if the program wrote one out as in `torch.tensor(0.0)`."""
-        is_real = not isinstance(self.fake, torch._subclasses.FakeTensor)
+        is_real = not isinstance(self.fake, FakeTensor)
         if self.is_result or self.made_by or not is_real or self.fake.numel() != 1:
             return None
-        with torch.utils._python_dispatch._disable_current_modes():
+        with dispatch_modes_disabled():
             return self.fake.item()
 
     @property
@@ -215,7 +221,7 @@ class Reader:
             if outputs:
                 bound = tree_map_only(Tensor, lambda x: values.get(id(x)) or Value(x, node), args)
                 is_aten = op.namespace == "aten"
-                name = op._opname.rstrip("_").removeprefix("__") if is_aten else op.name()
+                name = short_name_of(op).rstrip("_").removeprefix("__") if is_aten else op.name()
                 step = Step(name, bound, node, op=op)
                 step.outputs = [Value(x, node, made_by=step) for x in outputs]
                 values.update({id(value.fake): value for value in step.outputs})
@@ -226,7 +232,7 @@ class Reader:
 def _hides_something(node: Node, trace: tracing.Trace) -> bool:
     """Whether the ops, read as functions of their arguments, would tell less than the call does."""
     ops = [dispatch.op for dispatch in trace.dispatches]
-    if any(a.is_out for op in ops for a in op._schema.arguments):
+    if any(a.is_out for op in ops for a in schema_of(op).arguments):
         return True
     if calls.is_pytorchs(calls.callee(node)) or calls.is_ours(calls.callee(node)):
         return False
@@ -234,7 +240,7 @@ def _hides_something(node: Node, trace: tracing.Trace) -> bool:
     # derivative of its own.
     learns = any(is_plain(x) and x.requires_grad for x in map(example, node.all_input_nodes))
     cuts = aten.detach.default in ops or not all(each.grad_enabled for each in trace.dispatches)
-    return (learns and cuts) or any(op._schema.is_mutable for op in ops)
+    return (learns and cuts) or any(schema_of(op).is_mutable for op in ops)
 
 
 def describe_use(use: Step | Node) -> str:

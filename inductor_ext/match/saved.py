@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from inductor_ext import compat
+from inductor_ext.compat.dispatch import saved_tensor_hooks_suspended
 from inductor_ext.match import tracing
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.state import ancestors, example, is_dense, storage_of
@@ -40,7 +40,7 @@ class Saved:
             return set()
 
         hooks = torch.autograd.graph.saved_tensors_hooks(kept.append, lambda x: x)
-        with compat.saved_tensor_hooks_suspended(False), hooks:
+        with saved_tensor_hooks_suspended(False), hooks:
             trace = tracing.trace(node, reader.autocasts[node], with_autograd=True)
         storages = {storage_of(x) for x in kept}
         return {

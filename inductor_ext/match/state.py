@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
+
+from inductor_ext.compat.dispatch import FakeTensor, tree_leaves
 
 
 def example(node: Any) -> Any:
@@ -44,7 +45,7 @@ def fake_mode_of(examples: Any) -> Any:
 
 def is_dense(x: Any) -> bool:
     """A strided tensor: no subclass, and not wrapped by `torch.func`."""
-    return type(x) is torch._subclasses.FakeTensor and x.layout == torch.strided and not x.is_nested
+    return type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
 
 
 def is_plain(x: Any) -> bool:

@@ -10,17 +10,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from inductor_ext.compat.dispatch import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    TorchDispatchMode,
+    enable_python_dispatcher,
+)
 from inductor_ext.match import calls
 from inductor_ext.match.modes import Autocasts, autocasting
 from inductor_ext.match.state import example, fake_mode_of, is_plain, tensors_in
+from torch_tiles.compat import schema_of
 
 
 class Dispatch(NamedTuple):
-    op: torch._ops.OpOverload
+    op: OpOverload
     args: dict[str, Any]  # by the schema's names, with defaults filled in
     outputs: list[Tensor]
     grad_enabled: bool
@@ -36,7 +42,7 @@ class Trace(NamedTuple):
 def bind(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {
         a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
-        for i, a in enumerate(op._schema.arguments)
+        for i, a in enumerate(schema_of(op).arguments)
     }
 
 
@@ -60,7 +66,7 @@ class _Recorder(TorchDispatchMode):
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Fake tensors log each call that fails as an error, and here that is an expected answer."""
-    log = logging.getLogger(torch._subclasses.FakeTensor.__module__)
+    log = logging.getLogger(FakeTensor.__module__)
     disabled, log.disabled = log.disabled, True
     try:
         yield
@@ -70,7 +76,7 @@ def _quietly() -> Iterator[None]:
 
 def can_trace(node: Node) -> bool:
     function, inputs = calls.callee(node), [example(n) for n in node.all_input_nodes]
-    if function is None or isinstance(function, torch._ops.HigherOrderOperator):
+    if function is None or isinstance(function, HigherOrderOperator):
         return False
     if node in calls.TRANSFORM_EDGE:
         return False

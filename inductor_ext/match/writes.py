@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import bisect
 import collections
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from inductor_ext.compat.dispatch import (
+    OpOverload,
+    may_have_been_written,
+    tree_leaves,
+    written_arguments,
+)
 from inductor_ext.match import calls, tracing
 from inductor_ext.match.state import example, is_dense, storage_of, tensors_in
 
@@ -32,12 +35,6 @@ class Effect(NamedTuple):
     swaps_storage: bool = False
 
 
-@functools.cache
-def _written_arguments(op: OpOverload) -> list[str]:
-    info = torch._C._SchemaInfo(op._schema)  # knows of batch norm's undeclared writes too
-    return [a.name for a in op._schema.arguments if info.is_mutable(a.name)]  # type: ignore[call-overload]
-
-
 def _numbered(node: Node, chosen: Any) -> tuple[int, ...]:
     return tuple(i for i, n in enumerate(node.all_input_nodes) if n in chosen)
 
@@ -49,7 +46,7 @@ def _declared_effect(node: Node) -> Effect:
     written = []
     for op in [target] if is_one else [getattr(target, name) for name in target.overloads()]:
         args = tracing.bind(op, node.args, dict(node.kwargs))
-        written += tree_leaves([args[name] for name in _written_arguments(op)])
+        written += tree_leaves([args[name] for name in written_arguments(op)])
     return Effect(_numbered(node, written))
 
 
@@ -59,7 +56,7 @@ def _traced_effect(node: Node) -> tuple[Effect, bool]:
     owners = {storage_of(x): n for n, x in trace.stand_ins.items()}
     written, reshaped, swaps = set(), set(), False
     for op, args, *_ in trace.dispatches:
-        for x in tensors_in([args[name] for name in _written_arguments(op)]):
+        for x in tensors_in([args[name] for name in written_arguments(op)]):
             owner = owners.get(storage_of(x)) if is_dense(x) else None
             written.add(owner)
             if torch.Tag.inplace_view in op.tags and trace.stand_ins.get(owner) is x:  # type: ignore[arg-type]
@@ -80,7 +77,7 @@ def _opaque_effect(node: Node, seen: Effect) -> Effect:
         n
         for n in node.all_input_nodes
         for x in tensors_in(example(n))
-        if writes_any or x.is_inference() or x._version
+        if writes_any or may_have_been_written(x)
     ]
     written = tuple({*seen.written, *_numbered(node, suspects)})
     reshapes = any(body.is_reshaped(x) for body in bodies for x in body.inputs)

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_map_only
 
+from inductor_ext.compat.dispatch import tree_map_only
 from inductor_ext.match import axes, calls, modes
 from inductor_ext.match.reader import Reader, Step, Value
 from inductor_ext.match.state import example, is_dense, storage_of, tensors_in
 from inductor_ext.match.writes import Writes
 from inductor_ext.rewrite.draft import follow_in_place_ops
+from torch_tiles.compat import schema_of
 from torch_tiles.score.program import parse
 
 # These may read a storage outside the view that they are given.
@@ -28,7 +29,7 @@ def is_random(step: Step) -> bool:
 
 
 def is_in_place(step: Step) -> bool:
-    return step.op is not None and step.op._schema.is_mutable
+    return step.op is not None and schema_of(step.op).is_mutable
 
 
 def _storages(node: Node) -> set[Any]:

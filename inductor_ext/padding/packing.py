@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inductor_ext import compat
+from inductor_ext.compat.graphs import data_dependent_size
 from inductor_ext.match import axes
 from inductor_ext.match.axes import Axis
 from inductor_ext.padding.places import Place
@@ -34,7 +34,7 @@ def _list_rows(live: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.library.register_fake("tiles::list_rows", lib=_library)
 def _(live: Tensor) -> tuple[Tensor, Tensor]:
-    count = compat.data_dependent_size(live, at_least=1)
+    count = data_dependent_size(live, at_least=1)
     return tuple(live.new_empty(n, dtype=torch.int64) for n in (count, live.shape[0] + 1))  # type: ignore[return-value]
 
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from inductor_ext.compat.dispatch import tree_map_only
 from inductor_ext.match.reader import Step, Value
 from inductor_ext.padding import packing
 from inductor_ext.padding.masks import Table
@@ -111,9 +112,7 @@ class Picked(Reason):
         numbers = torch.arange(count, device=data.fake.device)
         numbers = packing.broadcastable(numbers, self.place, data.shape)
         numbers = numbers.expand([n if d in self.indexed else -1 for d, n in enumerate(data.shape)])
-        args = torch.utils._pytree.tree_map_only(
-            Value, context.fetch, {**self.step.args, "self": None}
-        )
+        args = tree_map_only(Value, context.fetch, {**self.step.args, "self": None})
         (picked,) = context.call(self.step, {**args, "self": numbers})
         if self.wanted:
             place, reasons = self.wanted

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
 
+from inductor_ext.compat.dispatch import tree_map_only
 from inductor_ext.match import modes
 from inductor_ext.match.reader import Declined, Step, Value
 from inductor_ext.match.state import example, tensors_in
@@ -24,6 +24,7 @@ from inductor_ext.padding.plan import PackingPlan
 from inductor_ext.padding.reasons import Reason, Reasons
 from inductor_ext.rewrite.emitter import Emitter
 from inductor_ext.rewrite.layouts import stored_like
+from torch_tiles.compat import schema_of
 from torch_tiles.ops.scored_attention import attend
 from torch_tiles.score import expr as E
 from torch_tiles.score.masking import masking_of
@@ -41,7 +42,7 @@ def call(step: Step, args: dict[str, Any], shape: list[int] | None = None) -> li
         return [first.expand(shape)]
     if shape and step.name == "slice" and rowwise.is_pointwise(step):  # of all the rows
         return [first]
-    schema = step.op._schema.arguments
+    schema = schema_of(step.op).arguments
     positional = [args[a.name] for a in schema if not a.kwarg_only]
     if is_in_place(step):
         positional[0] = first.clone()

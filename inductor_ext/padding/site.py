@@ -6,10 +6,10 @@ import os
 from typing import Any
 
 import torch
-from torch._inductor import config
 from torch.fx import GraphModule, Node
 
-from inductor_ext import compat
+from inductor_ext.compat.graphs import ends_in_graph_break, stream_of
+from inductor_ext.compat.inductor import config
 from inductor_ext.match import calls, modes
 from inductor_ext.match.find import reason_for
 from inductor_ext.match.reader import Declined, Step
@@ -64,7 +64,7 @@ def _rewrite(
 ) -> Fusion | str | None:
     """What was done, or why not. None if the graph has no layers that could gain."""
     draft = draft_of(module)
-    if calls.takes_higher_derivatives(draft) or any(map(compat.stream_of, draft.nodes)):
+    if calls.takes_higher_derivatives(draft) or any(map(stream_of, draft.nodes)):
         raise Declined("the graph takes gradients or switches streams")
     flow = Dataflow(draft, autocasts)
     places = Places(flow)
@@ -76,7 +76,7 @@ def _rewrite(
         )
         return "rows are not followed into a checkpointed region or a branch" if hidden else None
     # What a graph returns at a break is not yet a result.
-    may_skip = not compat.ends_in_graph_break(module)
+    may_skip = not ends_in_graph_break(module)
     plan = PackingPlan(Liveness(flow, places, skips and may_skip))
     best = plan if skips or not may_skip else PackingPlan(Liveness(flow, places, True))
     work, total = plan.operations(), plan.operations(packed_only=False)
@@ -114,6 +114,6 @@ def _why_all_rows(attention: Step, plan: PackingPlan) -> str:
     if need.reader.op != "output":
         place = os.path.basename(source_of(need.reader))
         return f"`{calls.label_of(need.reader)}` at {place} may read padded rows"
-    if compat.ends_in_graph_break(plan.flow.graph.owning_module):
+    if ends_in_graph_break(plan.flow.graph.owning_module):
         return "the padded rows are passed on at a graph break"
     return "the padded rows are returned"

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_ext.backend import compile_graph
-from inductor_ext.dynamo.caches import scratch_compilation
+from inductor_ext.compat.dynamo.caches import scratch_compilation
 from inductor_ext.options import split_options
 from inductor_ext.report import Report
 from inductor_ext.report.recording import record

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.graph import magic_methods
 
-from inductor_ext.dynamo import sources
+from inductor_ext.compat.dynamo import sources
 from inductor_ext.match import calls
 from inductor_ext.match.state import example
 

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
-from inductor_ext.dynamo import events
+from inductor_ext.compat.dispatch import is_fake
+from inductor_ext.compat.dynamo import events
 from inductor_ext.match import calls
 from inductor_ext.report.site import SiteReport, source_of, users_frame
 from inductor_ext.report.summary import GraphBreak, Report

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp import autocast_mode
 from torch.fx import GraphModule, Node
 
+from inductor_ext.compat.graphs import ENTER_AUTOCAST, EXIT_AUTOCAST
 from inductor_ext.match import calls
 from inductor_ext.match.state import example, is_dense, storage_of, tensors_in
 
 Wanted = Callable[[Node], Sequence[Node] | None]  # a call's inputs of interest, if it is of any
-_SWITCHES_AUTOCAST = calls.Functions(autocast_mode._enter_autocast, autocast_mode._exit_autocast)
+_SWITCHES_AUTOCAST = calls.Functions(ENTER_AUTOCAST, EXIT_AUTOCAST)
 
 
 def replay(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from inductor_ext import compat
+from inductor_ext.compat.graphs import limits_activation_memory
 from inductor_ext.match import axes, forward_mode
 from inductor_ext.match.captures import Captures
 from inductor_ext.match.reader import Declined, Reader
@@ -83,7 +83,7 @@ class AttentionRewriter:
 
     def _suits_sdpa(self, site: Site) -> bool:
         """Autocast would narrow its inputs, and if it were recomputed it would drop other keys."""
-        redraws = site.dropout and compat.limits_activation_memory(site.result.graph)
+        redraws = site.dropout and limits_activation_memory(site.result.graph)
         narrows = site.dtype != example(site.result).dtype
         needs_state = site.sinks or site.lse or site.maxima or site.wipes_nan
         is_plain = site.normalises and not site.pages and not forward_mode.is_inside(site.result)

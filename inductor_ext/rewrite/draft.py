@@ -6,7 +6,7 @@ import operator
 
 from torch.fx import Graph, GraphModule, Node
 
-from inductor_ext import compat
+from inductor_ext.compat.graphs import copy_dynamos_notes, is_erased
 from inductor_ext.match.reader import Reader
 from inductor_ext.match.state import example, is_plain
 from inductor_ext.match.writes import Writes
@@ -17,7 +17,7 @@ def draft_of(module: GraphModule) -> Graph:
     copies: dict[Node, Node] = {}
     for node in module.graph.nodes:
         copies[node] = draft.node_copy(node, copies.__getitem__)
-    compat.copy_dynamos_notes(module.graph, draft, copies)
+    copy_dynamos_notes(module.graph, draft, copies)
     return draft
 
 
@@ -57,7 +57,7 @@ def remove_unused(reader: Reader, replaced: list[Node]) -> None:
     """What only the replaced nodes needed. In-place ops stay for functionalization to judge."""
     while replaced:
         node = replaced.pop()
-        unused = not node._erased and not node.users and node in reader.live
+        unused = not is_erased(node) and not node.users and node in reader.live
         if unused and node not in reader.writes.writers and reader.steps(node):
             replaced += node.all_input_nodes
             node.graph.erase_node(node)

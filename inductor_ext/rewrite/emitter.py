@@ -11,11 +11,16 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._sympy import functions as sym
 
+from inductor_ext.compat.dispatch import (
+    enable_python_dispatcher,
+    innermost_function_mode_paused,
+    may_have_been_written,
+    torch_function_disabled,
+)
+from inductor_ext.compat.graphs import is_erased, size_functions
 from inductor_ext.match import forward_mode
 from inductor_ext.match.reader import Declined
 from inductor_ext.match.state import dependents_until, example, fake_mode_of, tensors_in
@@ -26,15 +31,15 @@ _ARITHMETIC = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     sympy.Pow: operator.pow,
-    sym.FloorDiv: operator.floordiv,
-    sym.CleanDiv: operator.floordiv,
-    sym.Mod: operator.mod,
-    sym.PythonMod: operator.mod,
-    sym.FloatTrueDiv: operator.truediv,
-    sym.IntTrueDiv: operator.truediv,
-    sym.ToFloat: operator.add,  # of one operand, which is then passed as it is
-    sym.Max: torch.sym_max,
-    sym.Min: torch.sym_min,
+    size_functions.FloorDiv: operator.floordiv,
+    size_functions.CleanDiv: operator.floordiv,
+    size_functions.Mod: operator.mod,
+    size_functions.PythonMod: operator.mod,
+    size_functions.FloatTrueDiv: operator.truediv,
+    size_functions.IntTrueDiv: operator.truediv,
+    size_functions.ToFloat: operator.add,  # of one operand, which is then passed as it is
+    size_functions.Max: torch.sym_max,
+    size_functions.Min: torch.sym_min,
 }
 
 
@@ -61,9 +66,9 @@ class Emitter(TorchFunctionMode):
     def take_sizes_from(self, node: Node) -> None:
         """Let emitted code use the symbolic sizes of this node's result."""
         x = example(node)
-        with torch._C.DisableTorchFunction():
+        with torch_function_disabled():
             # A tensor that is changed in place may have had another shape where it is asked.
-            steady = isinstance(x, Tensor) and not (x.is_nested or x.is_inference() or x._version)
+            steady = isinstance(x, Tensor) and not (x.is_nested or may_have_been_written(x))
         for dim, n in enumerate(x.shape) if steady else [(None, x)]:
             if isinstance(n, _SYMBOLIC):
                 self._holders.setdefault(n.node.expr, []).append((node, dim))
@@ -116,7 +121,7 @@ class Emitter(TorchFunctionMode):
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         """Emit nothing for a while."""
-        return torch.overrides._pop_mode_temporarily()
+        return innermost_function_mode_paused()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -159,12 +164,12 @@ class Emitter(TorchFunctionMode):
         for holder in [expr, *self._holders]:  # later guards may have renamed a symbol
             for node, dim in self._holders.get(holder, ()):
                 value = example(node) if dim is None else example(node).shape[dim]
-                if not node._erased and isinstance(value, _SYMBOLIC) and value.node.expr == expr:
+                if not is_erased(node) and isinstance(value, _SYMBOLIC) and value.node.expr == expr:
                     if _unwraps_float_input(node) and self._position < node:
                         self._position.prepend(node)
                     if node < self._position:
                         return node if dim is None else self._add("size", (node, dim), {}, value)
-                if not node._erased:
+                if not is_erased(node):
                     break
         if expr.func not in _ARITHMETIC:
             raise Declined(f"the size {expr} is not at hand in this graph")

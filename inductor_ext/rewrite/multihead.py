@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from inductor_ext.compat.dispatch import tree_leaves
+from inductor_ext.compat.graphs import is_erased
 from inductor_ext.match import calls, modes
 from inductor_ext.match.state import example, is_plain, tensors_in
 from inductor_ext.match.writes import Writes
@@ -112,7 +113,7 @@ def inline_multihead_attention(graph: Graph, outer: modes.Autocasts) -> None:
             if new is not None:  # in-place ops and the caller know the result by its storage
                 emitter.node(new).meta["example_value"] = example(old)
             graph.erase_node(old)
-        if not call._erased:
+        if not is_erased(call):
             graph.erase_node(call)
 
 

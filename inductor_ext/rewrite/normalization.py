@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import Node
 
+from inductor_ext.compat.graphs import is_erased
 from inductor_ext.match import calls
 from inductor_ext.match.find import reaches_product, reason_for
 from inductor_ext.match.reader import Reader
@@ -36,7 +37,7 @@ def normalize_around(reader: Reader, softmaxes: Sequence[Node]) -> bool:
     for node in sorted(before | after | writes, reverse=True):
         try:
             normalize = widen_write if node in writes else join_products
-            changed |= not node._erased and normalize(reader, emitter, node)
+            changed |= not is_erased(node) and normalize(reader, emitter, node)
         except Exception as error:  # the call stays as it was
             log.debug("%s is not normalised: %s", node.name, reason_for(error))
     remove_unused(reader, list(emitter.replaced))

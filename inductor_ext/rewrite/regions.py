@@ -12,6 +12,7 @@ import functools
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from inductor_ext.compat.graphs import is_erased
 from inductor_ext.match import calls, modes
 from inductor_ext.match.find import may_be_site
 from inductor_ext.match.reader import Reader
@@ -93,7 +94,7 @@ class Region:
 
     def give_back(self, draft: Graph) -> list[Node]:
         """Remove what was borrowed. Returns the outer nodes that the draft now takes as well."""
-        borrowed = {x: copy for x, copy in self.borrowed.items() if not copy._erased}
+        borrowed = {x: copy for x, copy in self.borrowed.items() if not is_erased(copy)}
         added, copies = [], set(borrowed.values())
         start = next(n for n in draft.nodes if n.op != "placeholder" or n in copies)
         for x, copy in borrowed.items():

@@ -9,15 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_map_only
 
+from inductor_ext.compat.dispatch import (
+    TorchDispatchMode,
+    enable_python_dispatcher,
+    is_traceable_wrapper_subclass,
+    tree_map_only,
+)
 from inductor_ext.match import axes, calls, modes
 from inductor_ext.match.products import bind_product
 from inductor_ext.match.state import example, fake_mode_of, is_plain, tensors_in
 from inductor_ext.rewrite.emitter import Emitter
+from torch_tiles.compat import schema_of, short_name_of
 from torch_tiles.score.dequantization import STORED_DTYPES
 
 aten = torch.ops.aten
@@ -105,13 +109,13 @@ def _is_weight_only(
     known, inputs, products = set(map(id, given)), {id(x)}, 0
     for op, args, kwargs, outputs in dispatches:
         read = set(map(id, tensors_in([args, kwargs])))
-        writes_given = op._schema.is_mutable and (not products or id(args[0]) in map(id, given))
+        writes_given = schema_of(op).is_mutable and (not products or id(args[0]) in map(id, given))
         if calls.is_custom_op(op) or not read <= known or writes_given:
             return False
         known.update(map(id, tensors_in(outputs)))
         if op in _PRODUCTS:
             products += 1
-        elif read & inputs and op._opname not in _KEEP_VALUES:
+        elif read & inputs and short_name_of(op) not in _KEEP_VALUES:
             return False
         elif read & inputs:
             inputs.update(map(id, tensors_in(outputs)))

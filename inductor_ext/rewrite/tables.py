@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from inductor_ext.compat import stream_of
+from inductor_ext.compat.graphs import is_erased, stream_of
 from inductor_ext.match import axes, forward_mode
 from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.reader import Reader
@@ -252,7 +252,7 @@ class OpInputs:
         """What an earlier site of the graph made under this key, or else what `make` makes."""
         key = key, stream_of(self.position)  # another stream may not have made it yet
         found = self.tables.get(key)
-        if found is None or found._erased or found > self.position:
+        if found is None or is_erased(found) or found > self.position:
             found = self.tables[key] = self.emitter.node(make())
         return self.emitter.tensor(found)
 

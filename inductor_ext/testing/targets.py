@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from inductor_ext import compat
+from inductor_ext.compat.inductor import kernels_in
 from torch_tiles.triton_host import eager, target
 from torch_tiles.triton_host.target import Target
 
@@ -161,7 +161,7 @@ def compile_templates(
                 **options,
             )(*args)
         except _Generated as generated:
-            kernels = dict(compat.kernels_in(generated.args[0]))
+            kernels = dict(kernels_in(generated.args[0]))
         return [
             _compile_template(kernel, arch) for name, kernel in kernels.items() if "_tem_" in name
         ]

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import no_python_dispatcher
-from torch._inductor.codecache import write_atomic
-from torch._inductor.runtime.runtime_utils import cache_dir
 
+from inductor_ext.compat.dispatch import on_real_tensors
+from inductor_ext.compat.inductor import cache_dir, write_atomic
 from inductor_ext.passes import SOURCE_DIGEST
 from torch_tiles.compat import tf32_allowed
 from torch_tiles.routes import machine_of
@@ -80,10 +79,7 @@ def stand_in(
 @contextlib.contextmanager
 def _outside_the_compiler(device: torch.device) -> Iterator[None]:
     with (
-        torch._C.DisableTorchFunction(),
-        torch.utils._python_dispatch._disable_current_modes(),
-        no_python_dispatcher(),
-        torch._guards.tracing(None),
+        on_real_tensors(),
         torch.inference_mode(False),
         torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
         torch.autocast(device.type, enabled=False),

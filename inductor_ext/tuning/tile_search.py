@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.errors import OutOfResources
 
+from inductor_ext.compat.dispatch import tree_leaves, tree_map
 from inductor_ext.tuning import choices, timing
 from torch_tiles.compat import tf32_allowed
 from torch_tiles.score.tile_states import FULL

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_tiles
-from inductor_ext.compat import FEWEST_SOUND_SDPA_KEYS
+from inductor_ext.compat.dispatch import FEWEST_SOUND_SDPA_KEYS, int8_weight_matmul
 from inductor_ext.tuning import choices, timing
 from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.ops.library import implementations
@@ -124,7 +124,7 @@ def dequantizing_first_is_faster(x: Tensor, w: Tensor, bias: Tensor | None, *res
 
         def stock(stored: Tensor, *_: Tensor) -> Any:
             if packs:
-                return torch._weight_int8pack_mm(inputs[0, 0], stored[0, 0].T, unscaled)
+                return int8_weight_matmul(inputs[0, 0], stored[0, 0].T, unscaled)
             return [
                 part @ stored[0, 0].to(x.dtype) for part in inputs[0, 0].split(stored.shape[2], 1)
             ]

@@ -1,5 +1,7 @@
 """Each private name of torch that we rely on does what its public counterpart does."""
 
+import contextvars
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -82,6 +84,19 @@ def test_allocating():
     assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.half)
 
 
+def test_naming_an_op():
+    op = torch.ops.aten.add_.Tensor
+    assert compat.short_name_of(op) == "add_" and compat.schema_of(op).is_mutable
+
+
+def test_a_new_context_starts_without_tritons_allocator():
+    scratch = pytest.importorskip("torch_tiles.triton_host.scratch")
+    context = contextvars.Context()
+    assert not context.run(compat.triton_has_allocator)
+    context.run(scratch.provide_allocator)
+    assert context.run(compat.triton_has_allocator)
+
+
 @pytest.mark.gpu
 def test_streams():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -98,5 +113,5 @@ def test_streams():
     ],
 )
 def test_named_arguments_follow_their_schema(op, names):
-    schema = getattr(torch.ops.tiles, op).default._schema
+    schema = compat.schema_of(getattr(torch.ops.tiles, op).default)
     assert names._fields == tuple(argument.name for argument in schema.arguments)

@@ -108,10 +108,12 @@ def define(
     implementations[op], implementation.gradient = implementation, gradient
     op.on_cpu = implementation.on_cpu  # for compiled code
     lists = [
-        i for i, arg in enumerate(op._schema.arguments) if isinstance(arg.type, torch.ListType)
+        i
+        for i, arg in enumerate(compat.schema_of(op).arguments)
+        if isinstance(arg.type, torch.ListType)
     ]
 
-    defaults = tuple(arg.default_value for arg in op._schema.arguments)
+    defaults = tuple(arg.default_value for arg in compat.schema_of(op).arguments)
 
     def mended(args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher drops trailing defaults, and AOTInductor passes None for an empty list."""
@@ -160,7 +162,7 @@ def _as_function(
 
     Functions don't look inside lists, so the op's one list of tensors goes last, unpacked.
     """
-    types = [str(argument.type) for argument in op._schema.arguments]
+    types = [str(argument.type) for argument in compat.schema_of(op).arguments]
     count, rule = len(types), gradient and gradient.tangent
     at = types.index("List[Tensor]") if "List[Tensor]" in types else None
 
@@ -214,9 +216,11 @@ def _as_function(
         forward=forward, setup_context=setup_context, backward=backward, jvp=jvp, vmap=batched
     )
     function: Any = type(
-        op._opname, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()}
+        compat.short_name_of(op),
+        (torch.autograd.Function,),
+        {k: staticmethod(f) for k, f in methods.items()},
     )
-    returns_list = str(op._schema.returns[0].type) == "List[Tensor]"
+    returns_list = str(compat.schema_of(op).returns[0].type) == "List[Tensor]"
 
     def recorded(*args: Any) -> Any:
         flat = unpack(args)

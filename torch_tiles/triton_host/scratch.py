@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 import triton
-from triton.runtime import _allocation
+
+from torch_tiles.compat import triton_has_allocator
 
 
 def _allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
@@ -13,5 +14,5 @@ def _allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
 
 def provide_allocator() -> None:
     """Triton keeps one for each thread and asyncio task, and starts each with none."""
-    if isinstance(_allocation._allocator.get(), _allocation.NullAllocator):
+    if not triton_has_allocator():
         triton.set_allocator(_allocate)

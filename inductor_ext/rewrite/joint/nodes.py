@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.fx import Node
+
+from inductor_ext.compat.dispatch import detect_fake_mode
 
 
 def value_of(x: Any) -> Any:

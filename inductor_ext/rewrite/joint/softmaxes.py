@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from inductor_ext.compat import FEWEST_SOUND_SDPA_KEYS
+from inductor_ext.compat.dispatch import FEWEST_SOUND_SDPA_KEYS
 from inductor_ext.match.axes import equal
 from inductor_ext.rewrite.joint.nodes import call_before, retarget, value_of
 
