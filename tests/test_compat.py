@@ -187,6 +187,20 @@ def test_symbolic_sizes():
     assert found == [(3, [False, True], None, True)]
 
 
+@pytest.mark.parametrize("columns", [2, 4], ids=["by a number", "by a size"])
+def test_a_division_that_is_known_to_be_exact_cancels(columns):
+    def f(x, y):
+        return x.view(-1, 2 if columns == 2 else y.size(0))
+
+    def look(module):
+        (result,) = module.graph.output_node().all_input_nodes
+        n, (rows, width) = first_input(module).shape[0], result.meta["example_value"].shape
+        exact, inexact = graphs.simplest(rows * width), graphs.simplest(n // 3 * 3)
+        return str(exact) == str(n), str(inexact) == str(n)
+
+    assert seen_by_a_backend(look, f, X.flatten(), X, dynamic=True) == [(True, False)]
+
+
 def test_a_program_with_another_graph():
     program = torch.export.export(torch.nn.ReLU(), (X,))
     module = torch.export.export(torch.nn.Sigmoid(), (X,)).graph_module

@@ -85,6 +85,22 @@ def specialized(size: Any) -> int:
     return int(size)
 
 
+def simplest(size: int) -> int:
+    """`64 * (n // 64)` as `n`, if the graph is guarded on that. PyTorch may keep the two apart."""
+    if not isinstance(size, torch.SymInt) or not size.node.expr.has(size_functions.FloorDiv):
+        return size
+    shape_env, expr = size.node.shape_env, size.node.expr
+    for whole, divisor in (remainder.args for remainder in shape_env.divisible):
+        expr = expr.subs(divisor * size_functions.FloorDiv(whole, divisor), whole)
+    for equation in (guard.expr for guard in shape_env.guards if guard.expr.is_Equality):
+        for name, spelling in (equation.args, equation.args[::-1]):
+            if name.is_Symbol and spelling.is_Mul and spelling.has(name):
+                expr = expr.subs(spelling, name)
+    return (
+        size if expr == size.node.expr else shape_env.create_symintnode(expr, hint=size.node.hint)
+    )
+
+
 def data_dependent_size(fake: Any, at_least: int) -> torch.SymInt:
     """For an op's fake kernel. The public way needs a Dynamo setting that changes users' graphs."""
     from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size

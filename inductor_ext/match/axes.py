@@ -12,9 +12,11 @@ from collections.abc import Container, Iterable, Sequence
 
 import torch
 
+from inductor_ext.compat.graphs import simplest
 from inductor_ext.match.reader import Step, Value
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
+from torch_tiles.sizes import known
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +52,7 @@ def without(layout: Layout, unwanted: Container[Axis]) -> Layout:
 
 def equal(a: int, b: int) -> bool:
     """For all values of symbolic sizes, so that no coincidence is built in."""
-    return torch.fx.experimental.symbolic_shapes.statically_known_true(a == b)
+    return known(a == b) or known(simplest(a) == simplest(b))
 
 
 def _quotient(a: int, b: int) -> int | None:

@@ -18,8 +18,9 @@ from inductor_ext.compat.dispatch import (
     tree_leaves,
     tree_map_only,
 )
+from inductor_ext.compat.graphs import simplest
 from inductor_ext.match import calls, forward_mode, modes, tracing
-from inductor_ext.match.state import example, is_plain, simplest, tensors_in
+from inductor_ext.match.state import example, is_plain, tensors_in
 from inductor_ext.match.writes import Writes
 from torch_tiles.compat import schema_of, short_name_of
 

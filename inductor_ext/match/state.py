@@ -23,18 +23,6 @@ def traced(size: int) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def simplest(size: int) -> int:
-    """`64 * (n // 64)` as `n`, if the graph is guarded on that. PyTorch keeps the two apart."""
-    if not isinstance(size, torch.SymInt) or size.node.expr.is_Atom:
-        return size
-    shape_env, expr = size.node.shape_env, size.node.expr
-    for equation in (guard.expr for guard in shape_env.guards if guard.expr.is_Equality):
-        for name, spelling in (equation.args, equation.args[::-1]):
-            if name.is_Symbol and spelling.is_Mul and spelling.has(name):
-                expr = expr.subs(spelling, name)
-    return size if expr == size.node.expr else shape_env.create_symintnode(expr, hint=traced(size))
-
-
 def tensors_in(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 

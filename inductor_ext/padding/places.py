@@ -62,10 +62,6 @@ class Place:
         return None if None in dims else Place(self.rows, dims)  # type: ignore[arg-type]
 
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> Place | None:
-        # Features need not be compared, which torch 2.11 can't do for `2 * (n // 2)` and `n`.
-        lead = max(self.dims) + 1
-        if len(new) >= lead and all(map(axes.equal, old[:lead], new[:lead])):
-            return self
         flat = tuple(x if isinstance(x, Axis) else Axis(x) for x in self.factors(old))
         if (layout := axes.regroup([flat], new)) is None:
             return None

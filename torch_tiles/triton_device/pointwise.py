@@ -13,8 +13,7 @@ def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    truncated, rest = a // b, a % b
-    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), truncated - 1, truncated)
+    return tl.where(remainder(a, b) == a % b, a // b, a // b - 1)
 
 
 @triton.jit
