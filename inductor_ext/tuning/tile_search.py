@@ -6,6 +6,7 @@ Tile sizes shape a plan's buffers and its other launches, so whole plans are tim
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,8 @@ from torch_tiles.triton_host.plan import Operand, Plan, ProgramInputs
 from torch_tiles.triton_host.target import Target
 
 _CLEAR_WIN = 0.97  # so that noise does not displace the shipped choice
+# Arguments that can't be random: a tile map, and the rows' state that a backward starts from.
+_FILLS = {"states": FULL, "m": 1, "l": 1}
 
 
 def _is_operand(x: Any) -> bool:
@@ -64,6 +67,9 @@ def fastest_tiles(
         size = sum(math.prod(x.sizes) * x.dtype.itemsize for x in operands)
         copies = timing.copies_past_cache(size)
         data = [[_stand_in(x, device, keys) for x in operands] for _ in range(copies)]
+        for name, x in inspect.signature(planner).bind(shipped, *args).arguments.items():
+            for tensors in data if name in _FILLS and x else ():
+                tensors[x.slot].fill_(_FILLS[name])
         outputs = [data[0][x.slot] for x in args[0]]
         best: dict[str, Any] = {}
         to_beat, wanted = _time(planned(best), data), [x.clone() for x in outputs]
@@ -90,10 +96,7 @@ def _at_position(symbolic: tuple[Any, ...], position: int) -> tuple[Any, ...]:
 
 
 def _stand_in(x: Operand, device: torch.device, keys: int) -> Tensor:
-    data = choices.stand_in(x.sizes, x.strides, x.dtype, device, keys)
-    if x.dtype == torch.int8:  # a tile map
-        return data.fill_(FULL)
-    return data.fill_(1.0) if len(x.sizes) == 3 and x.dtype == torch.float32 else data  # m and l
+    return choices.stand_in(x.sizes, x.strides, x.dtype, device, keys)
 
 
 def _time(plan: Plan, data: list[list[Tensor]]) -> float:
