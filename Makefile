@@ -37,5 +37,5 @@ gpu:
 $(VENV)/.ready: pyproject.toml
 	$(BASE_PYTHON) -m venv $(VENV)
 	$(PYTHON) -m pip install -q uv
-	UV_NATIVE_TLS=1 $(VENV)/bin/uv pip install -q -p $(PYTHON) -e '.[test,lint]' '$(TORCH)'
+	UV_NATIVE_TLS=1 $(VENV)/bin/uv pip install -q --compile-bytecode -p $(PYTHON) -e '.[test,lint]' '$(TORCH)'
 	touch $@

@@ -161,8 +161,14 @@ import inductor_ext
 x = torch.ones(1, 1, 4, 8)
 report = inductor_ext.explain(lambda x: (x @ x.mT).softmax(-1) @ x)(x)
 assert report.sites[0].fused and torch.equal(torch_tiles.attention(x, x, x), x)
-assert not torch.cuda.is_initialized() or torch.cuda.is_available()
 """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.gpu
+def test_importing_leaves_cuda_uninitialised():
+    """Or a forked worker could not use it."""
+    script = "import inductor_ext, torch, torch_tiles; assert not torch.cuda.is_initialized()"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -42,6 +42,8 @@ def _repair_triton() -> None:
     _repair_bfloat16(interpreter)
     _repair_launches(interpreter)
     _repair_scalars(interpreter)
+    # These checks take a third of its time, and it then drops their results.
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
     _enlarge_reduction_blocks()
     _provide_libdevice(interpreter)
     _provide_nvidias_instructions(interpreter)

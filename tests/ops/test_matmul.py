@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.helpers import DTYPES, assert_accurate, randn
+from tests.helpers import DTYPES, TRITON, assert_accurate, randn
 from torch_tiles import plane_vec_matmul, plans, split_k_relay
 
 pytestmark = pytest.mark.usefixtures("route")
@@ -59,8 +59,9 @@ def test_float32_out_of_half_inputs():
     torch.testing.assert_close(found, x.float() @ w.float(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.fixture(params=["fold", "turns"])
+@pytest.fixture(params=["fold", "turns"] if TRITON else ["fold"])
 def protocol(request, monkeypatch):
+    """Only Triton's kernels take turns, and only for outputs too large to interpret."""
     from torch_tiles.triton_host import matmul
 
     if request.param == "turns":
