@@ -102,7 +102,7 @@ def by_flex(variant: str, query: Tensor, data: Tensor) -> Callable[..., Tensor]:
         batch if variant in ("padded", "packed") else None, None, length, length, query.device,
     )  # fmt: skip
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, data: Tensor, *_: Tensor) -> Tensor:
         change = lambda score, b, h, q, k: changed(variant, data, score, h, q, k)  # noqa: E731
         if variant != "sinks":
             return flex_attention(query, key, value, change, mask)
@@ -150,7 +150,6 @@ def prefill(
     given: bool = False,
     dynamic: bool = False,
     half: bool = False,
-    flex: bool = GPU,
 ) -> Contest:
     """With `given`, positions arrive as a tensor."""
     batch, heads, length, size = shape
@@ -168,7 +167,8 @@ def prefill(
         contenders["tiles eager op"] = op
     if variant in ("dense", "causal") or (spelling is by_sdpa and not given):
         contenders["sdpa"] = sdpa_alone(variant, args[0], args[3])
-    if flex and "left" not in variant:
+    # It gives a fully masked row zeros. On the CPU it has no backward, and no log-sum-exp.
+    if "left" not in variant and (GPU or not (train or variant == "sinks")):
         contenders["flex"] = torch.compile(by_flex(variant, args[0], args[3]), dynamic=False)
     b, _, q, k = grids(args[0], None)
     pairs = (
@@ -241,13 +241,13 @@ def _cpu_cases() -> Iterator[Case]:
         ("window", (1, 4, 8192, 64)),
     ]
     for half, (variant, shape) in itertools.product({False, HAS_BFLOAT16}, forward):
-        yield _case("forward", by_sdpa, variant, shape, half=half, flex=True)
-    yield _case("hand-written", by_hand, "padded", (2, 12, 2048, 64), flex=True)
+        yield _case("forward", by_sdpa, variant, shape, half=half)
+    yield _case("hand-written", by_hand, "padded", (2, 12, 2048, 64))
     yield _case("hand-written", by_hand, "window", (1, 12, 4096, 64))
-    yield _case("hand-written", by_hand, "softcap window", (1, 12, 2048, 64), flex=True)
+    yield _case("hand-written", by_hand, "softcap window", (1, 12, 2048, 64))
     yield _case("hand-written", by_hand, "left-padded", (2, 12, 2048, 64))
     for variant in ("alibi", "t5", "sinks"):
-        yield _case("hand-written", by_hand, variant, (1, 8, 1500, 64), flex=variant != "sinks")
+        yield _case("hand-written", by_hand, variant, (1, 8, 1500, 64))
     yield _case("hand-written", by_hand, "padded", (2, 12, 64, 64), dynamic=True)
     yield _case("SDPA with a mask", by_sdpa, "window", (1, 12, 4096, 64))
     # Nothing was tuned on these.
@@ -255,7 +255,7 @@ def _cpu_cases() -> Iterator[Case]:
     yield _case("held out", by_hand, "window", (1, 14, 4001, 64), given=True)
     yield _case("held out", by_hand, "softcap window", (2, 9, 2200, 80), given=True)
     yield _case("held out", by_sdpa, "window", (1, 9, 4222, 80))
-    yield _case("held out", by_sdpa, "padded", (3, 16, 700, 24), flex=True)
+    yield _case("held out", by_sdpa, "padded", (3, 16, 700, 24))
     yield _case("training", by_hand, "padded", (2, 12, 2048, 64), train=True)
     yield _case("training", by_hand, "t5", (1, 8, 1500, 64), train=True)
     yield _case("training", by_sdpa, "padded", (8, 12, 64, 64), train=True)

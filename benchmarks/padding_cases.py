@@ -147,7 +147,8 @@ def cases() -> Iterator[Case]:
         runs += [(*runs[i][:-1], torch.bfloat16) for i in (0, 3, 4)]
     for task, name, batch, length, real, dtype in runs:
         title = (
-            f"{task.__name__.replace('_', '-')}, {name.split('/')[1]}, {batch * scale} x {length} "
-            f"tokens, {real:.0%} real{', bfloat16' * (dtype != DTYPE)}"
+            f"{name.split('/')[1]}, {batch * scale} x {length} tokens, "
+            f"{real:.0%} real{', bfloat16' * (dtype != DTYPE)}"
         )
-        yield Case("padding", title, partial(task, name, batch * scale, length, real, dtype))
+        group = "no padding" if real == 1 else f"padding, {task.__name__.replace('_', '-')}"
+        yield Case(group, title, partial(task, name, batch * scale, length, real, dtype))

@@ -22,7 +22,9 @@ PLOTTED = (
     "models",
     "plain",
     "variants",
-    "padding",
+    "padding, reranking",
+    "padding, embedding",
+    "padding, fine-tuning",
     "quantised models",
     "workflows",
 )
@@ -34,7 +36,7 @@ def main() -> None:
         for path in sorted((ROOT / "benchmarks/results").glob("*.json"))
     ]
     page = ROOT / "docs/benchmarks.md"
-    sections = [f"## {run['hardware']}\n\n{tables.render(run)}" for run in runs]
+    sections = [f"## {run['hardware']}\n\n{tables.summarise(run)}" for run in runs]
     page.write_text("\n\n".join([page.read_text().split(MARK)[0] + MARK, *sections]) + "\n")
 
     figure, (panels,) = plt.subplots(

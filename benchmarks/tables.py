@@ -1,8 +1,11 @@
-"""A run's data as Markdown tables."""
+"""A run's data as Markdown tables. `python -m benchmarks.tables FILE` prints every row."""
 
 from __future__ import annotations
 
+import json
 import statistics
+import sys
+from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
@@ -36,6 +39,15 @@ def clock_of(case: dict[str, Any]) -> str:
     return "device" if "tiles" in case.get("device", {}) else "wall"
 
 
+def fastest_peer(case: dict[str, Any]) -> str:
+    times = case[clock_of(case)]
+    return min(peers_of(case), key=lambda peer: times[peer]["us"], default="")
+
+
+def peers_of(case: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(peer for peer in _PEERS if peer in case[clock_of(case)])
+
+
 def by_group(run: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     groups: dict[str, list[dict[str, Any]]] = {}
     for case in run["cases"]:
@@ -67,9 +79,7 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
         "ours, µs": f"{times['tiles']['us']:.1f} ±{times['tiles']['spread']:.0%}",
     }
     row |= {f"vs {peer}": ratio(case, peer, clock) for peer in _PEERS}
-    fastest = min(
-        (peer for peer in _PEERS if peer in times), key=lambda peer: times[peer]["us"], default=""
-    )
+    fastest = fastest_peer(case)
     row["vs best peer"] = ratio(case, fastest, clock)
     row["eager op vs best peer"] = ratio(case, fastest, clock, _OP)
     row |= {title: ratio(case, name, clock) for name, title in _OUR_OTHER_FORMS.items()}
@@ -92,41 +102,92 @@ def _row(case: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
     return row
 
 
-def render(run: dict[str, Any]) -> str:
+def _machine(run: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     ceilings = dict(run["ceilings"])
     bandwidth = ceilings.pop("bytes") / 1e9
     reading = f", a read at {ceilings.pop('read') / 1e9:.0f} GB/s" if "read" in ceilings else ""
     rates = " and ".join(f"{rate / 1e12:.3g} TFLOP/s in {name}" for name, rate in ceilings.items())
-    parts = [
+    return (
         f"{run['hardware']}; {run['dtype']}; {versions}; {run['date']}. "
         f"Ceilings in this run: matmuls at {rates}, a copy at {bandwidth:.0f} GB/s{reading}."
+    )
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    columns = [key for key in keys if any(row.get(key) is not None for row in rows)]
+    cells = [[row.get(key) for key in columns] for row in rows]
+    return tabulate(cells, columns, "github", floatfmt=".2f")
+
+
+def _means(rows: list[dict[str, Any]]) -> dict[str, float]:
+    """Geometric, of each column of ratios."""
+    ratios = [(key, x) for row in rows for key, x in row.items() if isinstance(x, float)]
+    return {
+        column: statistics.geometric_mean(x for key, x in ratios if key == column)
+        for column, _ in ratios
+    }
+
+
+def _extent(values: list[float], form: str) -> str | None:
+    ends = dict.fromkeys(format(end(values), form) for end in (min, max) if values)
+    return " to ".join(ends) or None
+
+
+def _summary_row(title: str, cases: list[dict[str, Any]], run: dict[str, Any]) -> dict[str, Any]:
+    rows = [_row(case, run["ceilings"]) for case in cases]
+    means, fastest = _means(rows), list(map(fastest_peer, cases))
+    spreads = [
+        case[clock_of(case)][name]["spread"]
+        for case, peer in zip(cases, fastest)
+        for name in ("tiles", peer)
     ]
+    return {
+        "Group (cases)": f"{title} ({len(cases)})",
+        "Peers, the fastest in bold": ", ".join(
+            f"**{peer}**" if peer in fastest else peer for peer in peers_of(cases[0])
+        ),
+        "vs fastest": means["vs best peer"],
+        "Range": _extent([row["vs best peer"] for row in rows if len(rows) > 1], ".2f"),
+        "vs stock": means.get("vs stock"),
+        "Eager op vs fastest": means.get("eager op vs best peer"),
+        "Spread": f"±{max(spreads):.0%}",
+    }
+
+
+def summarise(run: dict[str, Any]) -> str:
+    """A row for each group's cases that have one dtype and the same peers."""
+    timed: dict[tuple[str, tuple[str, ...]], list[dict[str, Any]]] = {}
+    first_calls = []
+    for group, cases in by_group(run).items():
+        if "wall" not in cases[0]:
+            rows = [_row(case, run["ceilings"]) for case in cases]
+            first_calls.append(
+                _table([{group.capitalize(): row.pop("case"), **row} for row in rows])
+            )
+            continue
+        for case in cases:
+            title = group if case["dtype"] == run["dtype"] else f"{group}, {case['dtype']}"
+            timed.setdefault((title, peers_of(case)), []).append(case)
+    summary = _table([_summary_row(title, cases, run) for (title, _), cases in timed.items()])
+    return "\n\n".join([_machine(run), summary, *first_calls, *_failures(run)])
+
+
+def _failures(run: dict[str, Any]) -> list[str]:
+    failed = (case for case in run["cases"] if "error" in case)
+    return [f"FAILED {case['group']}: {case['name']}: {case['error']}" for case in failed]
+
+
+def render(run: dict[str, Any]) -> str:
+    parts = [_machine(run)]
     for group, cases in by_group(run).items():
         rows = [_row(case, run["ceilings"]) for case in cases]
-        columns = list(
-            dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
-        )
-        numbers = {
-            key: [row[key] for row in rows if isinstance(row.get(key), float)] for key in columns
-        }
-        if len(rows) > 1:
-            rows.append(
-                {"case": "geometric mean"}
-                | {key: statistics.geometric_mean(xs) for key, xs in numbers.items() if xs}
-            )
-        parts += [
-            f"### {group}",
-            tabulate(
-                [[row.get(key) for key in columns] for row in rows],
-                columns,
-                "github",
-                floatfmt=".2f",
-            ),
-        ]
-    parts += [
-        f"FAILED {case['group']}: {case['name']}: {case['error']}"
-        for case in run["cases"]
-        if "error" in case
-    ]
-    return "\n\n".join(parts)
+        if len(rows) > 1 and (means := _means(rows)):
+            rows.append({"case": "geometric mean", **means})
+        parts += [f"### {group}", _table(rows)]
+    return "\n\n".join([*parts, *_failures(run)])
+
+
+if __name__ == "__main__":
+    print(render(json.loads(Path(sys.argv[1]).read_text())))
