@@ -25,7 +25,9 @@ once = pytest.mark.once
 @pytest.fixture(autouse=True)
 def without_inductor(monkeypatch):
     """The report comes from our rewrite, which takes a fraction of Inductor's time."""
-    monkeypatch.setattr(backend, "compile_fx", lambda graph, *_: torch.fx.Interpreter(graph).run)
+    monkeypatch.setattr(
+        backend, "compile_with_inductor", lambda graph, *_: torch.fx.Interpreter(graph).run
+    )
 
 
 def explain(function, *args):

@@ -16,7 +16,7 @@ from inductor_ext.compat.graphs import simplest
 from inductor_ext.match.reader import Step, Value
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
-from torch_tiles.sizes import known
+from torch_tiles.sizes import hint, known
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,10 +56,8 @@ def equal(a: int, b: int) -> bool:
 
 
 def _quotient(a: int, b: int) -> int | None:
-    if isinstance(a, int) and isinstance(b, int):
-        return a // b if a % b == 0 else None
-    quotient = a // b
-    return quotient if equal(quotient * b, a) else None
+    """A plain number where one serves: `n // (n // 16)` would hide that it is 16."""
+    return next((n for n in (hint(a) // hint(b), a // b) if equal(n * b, a)), None)
 
 
 def regroup(layout: Layout, shape: Sequence[int]) -> Layout | None:
