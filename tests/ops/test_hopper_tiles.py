@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_tiles as tiles
-from tests.helpers import INTERPRETING, arange, assert_accurate, plain_attention, qkv, randn
+from tests.helpers import INTERPRETING, arange, assert_accurate, coin, plain_attention, qkv, randn
 from torch_tiles import plans
 from torch_tiles.triton_host import target
 
@@ -70,6 +70,24 @@ def test_one_kernel_decodes_with_any_number_of_runs(launches):
         assert_accurate(attend, plain, query, key[:, :, :length], value[:, :, :length])
     assert [x.programs for x in launches] == [2, 3, 5, 11]
     assert len({x.settings for x in launches}) == 1
+
+
+def test_grouped_heads_with_masks_of_their_own_decode_in_separate_tiles(launches):
+    query, (_, key, value) = randn(1, 4, 2, 32), qkv(1, 700, 32, (1, 2))
+    own_part = arange(700) // 180 == arange(4)[:, None, None]
+    options = dict(attn_mask=own_part & coin(1, 4, 2, 700), enable_gqa=True)
+    attend, plain = (partial(f, **options) for f in (tiles.attention, plain_attention))
+    assert_accurate(attend, plain, *(x.half() for x in (query, key, value)))
+    assert "classify_tiles" in [x.body.fn.__name__ for x in launches]
+
+
+@pytest.mark.skipif(not INTERPRETING, reason="stands in for another card")
+def test_blackwell_reads_its_list_of_tiles_without_looking_ahead(launches, monkeypatch):
+    monkeypatch.setitem(target.overrides, "cpu", target.INTERPRETER._replace(arch="sm100"))
+    options = dict(attn_mask=arange(270)[:, None] // 140 == arange(300) // 170)
+    args = qkv(270, 300, 32, (1, 1), dtype=torch.bfloat16, grad=True)
+    assert_accurate(partial(tiles.attention, **options), partial(plain_attention, **options), *args)
+    assert [x.settings.ahead for x in launches if hasattr(x.settings, "ahead")] == [False] * 3
 
 
 @pytest.mark.parametrize("rows", [1, 16, 64])
