@@ -40,7 +40,7 @@ def main() -> None:
     page.write_text("\n\n".join([page.read_text().split(MARK)[0] + MARK, *sections]) + "\n")
 
     figure, (panels,) = plt.subplots(
-        1, len(runs), figsize=(5 * len(runs), 3.2), layout="constrained", squeeze=False
+        1, len(runs), figsize=(5 * len(runs), 3.6), layout="constrained", squeeze=False
     )
     for run, panel in zip(runs, panels):
         groups = {name: cases for name, cases in tables.by_group(run).items() if name in PLOTTED}
@@ -51,6 +51,12 @@ def main() -> None:
             mean = statistics.geometric_mean(ratios)
             panel.barh(row, mean - 1, left=1, color="#9ecae1")
             panel.plot(ratios, [row] * len(ratios), ".", color="#08519c")
+            fastest = statistics.geometric_mean(
+                tables.ratio(case, tables.fastest_peer(case), tables.clock_of(case))
+                for case in cases
+            )
+            label = "against the fastest peer that was timed" if run is runs[0] and not row else ""
+            panel.plot(fastest, row, "D", color="#e6550d", markersize=4, label=label)
             panel.annotate(f"{mean:.1f}x", (max(ratios), row), (6, -3), textcoords="offset points")
         panel.set(
             xscale="log",
@@ -58,9 +64,10 @@ def main() -> None:
             xlabel="times faster than stock torch.compile",
         )
         panel.set_yticks(range(len(groups)), list(groups))
-        panel.margins(x=0.2)
+        panel.margins(x=0.25)
         panel.xaxis.set_major_formatter("{x:g}")
         panel.invert_yaxis()
+    figure.legend(loc="outside lower center", frameon=False)
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
 
 
