@@ -18,6 +18,7 @@ _C: Any = torch._C
 # Context managers.
 autocast_disabled = _C._DisableAutocast
 below_autograd = _C._AutoDispatchBelowAutograd
+profiled_as = _C._profiler._RecordFunctionFast  # `record_function` takes 30 times as long
 
 any_requires_grad = _C._any_requires_grad  # it looks inside lists
 any_autocast_enabled = _C._is_any_autocast_enabled

@@ -94,7 +94,7 @@ def data_parallel(mesh):
         compiled = torch.compile(wrapped, backend="tiles", options={"tiles.kernels": "triton"})
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             compiled(x.chunk(2)[mesh.get_local_rank()]).square().mean().backward()
-        assert "tiles::scored_attention_backward" in {event.name for event in profile.events()}
+        assert "torch_tiles_attention_backward" in {event.name for event in profile.events()}
     close(copies[0].project.weight.grad, model.project.weight.grad)
     close(copies[1].project.weight.grad.full_tensor(), model.project.weight.grad)
 

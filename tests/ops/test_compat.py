@@ -29,6 +29,13 @@ def test_autograd():
         assert not (learned * 2).requires_grad
 
 
+def test_profiling():
+    with torch.profiler.profile() as profile, compat.profiled_as("a region"):
+        X.sin()
+    assert [x.name for x in profile.events()[0].cpu_children] == ["aten::sin"]
+    assert profile.events()[0].name == "a region"
+
+
 def test_forward_mode():
     assert not compat.in_forward_mode()
     with forward_ad.dual_level():

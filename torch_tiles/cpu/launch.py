@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiles.compat import profiled_as
 from torch_tiles.cpu.loader import Code, torch_library
 from torch_tiles.cpu.processor import LINE_BYTES
 from torch_tiles.cpu.programs.layout import Fault
@@ -56,9 +57,15 @@ def source_of(kernel: str, *dtypes: torch.dtype) -> str:
     return team.source_of(module.kernel, module.Call, module.types_of_call(*dtypes))
 
 
+class LoadedKernel(NamedTuple):
+    name: str  # in the profiler
+    code: Code
+
+
 @functools.cache
-def load(kernel: str, *dtypes: torch.dtype) -> Code:
-    return Code(repr((kernel, dtypes)), ["task"], lambda: source_of(kernel, *dtypes))
+def load(kernel: str, *dtypes: torch.dtype) -> LoadedKernel:
+    code = Code(repr((kernel, dtypes)), ["task"], lambda: source_of(kernel, *dtypes))
+    return LoadedKernel(f"torch_tiles_{kernel}", code)
 
 
 def workers_for(work: int) -> int:
@@ -87,10 +94,13 @@ def relay(boxes: int, runs: int, size: int, dtype: torch.dtype) -> Sequence[Any]
 class CpuLaunch:
     """A kernel and its words. A tensor among them stands for its address, and None for null."""
 
-    def __init__(self, kernel: Code, workers: int, words: list[Any], program: Any = None) -> None:
+    def __init__(
+        self, kernel: LoadedKernel, workers: int, words: list[Any], program: Any = None
+    ) -> None:
         words = [len(words) + 3 + _LINE, 0, workers, *words, *[0] * (_LINE * (workers + 1))]
         _Pool.started |= workers > 1
-        self._task, self._workers, self._kept = kernel.addresses["task"], workers, (kernel, program)
+        self._name, self._task = kernel.name, kernel.code.addresses["task"]
+        self._workers, self._kept = workers, (kernel, program)
         self._words = array("q", [word if isinstance(word, int) else 0 for word in words])
         self._rooms = [(i, word) for i, word in enumerate(words) if isinstance(word, _Room)]
         self.tensors = {i: word for i, word in enumerate(words) if isinstance(word, Tensor)}
@@ -109,7 +119,9 @@ class CpuLaunch:
             )
             words[i] = rooms[-1].data_ptr()
         grain = self._workers if _Pool.lost else 1
-        if _parallel_for(0, self._workers, grain, self._task, words.buffer_info()[0]):
+        with profiled_as(self._name):
+            failed = _parallel_for(0, self._workers, grain, self._task, words.buffer_info()[0])
+        if failed:
             raise RuntimeError("PyTorch's thread pool failed to run a kernel of torch-tiles")
         if words[1]:
             kind, message = _ERRORS[Fault(words[1])]
