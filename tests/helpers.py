@@ -1,3 +1,4 @@
+import itertools
 import math
 import os
 import types
@@ -12,6 +13,8 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETING else "cpu"
 TRITON = INTERPRETING or DEVICE == "cuda"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+NOT_FINITE = list(itertools.product([0.0, math.nan, math.inf], repeat=2))
 
 
 def randn(*shape, dtype=torch.float32, grad=False):
@@ -28,6 +31,13 @@ def arange(*args):
 
 def qkv(rows=70, keys=150, size=32, lead=(2, 2), **options):
     return [randn(*lead, n, size, **options) for n in (rows, keys, keys)]
+
+
+def not_finite(length):
+    """A row for each pair of NOT_FINITE, with one near each end."""
+    rows = randn(len(NOT_FINITE), length)
+    rows[:, [1, -2]] = torch.tensor(NOT_FINITE, device=DEVICE)
+    return rows
 
 
 def without_kernels(monkeypatch):

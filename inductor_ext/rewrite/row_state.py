@@ -21,9 +21,7 @@ def replacements(site: Site, m: Tensor, l: Tensor) -> Iterator[tuple[Node, Tenso
         lse = rearrange(lse if eager.requires_grad else lse.detach(), rows, site.lse.layout)
         yield site.lse.node, stored_like(lse, eager)
     for node, layout, dims in site.maxima:
-        # A kernel's maximum may pass over a NaN, but its sum does not.
-        top = m.detach().masked_fill(l.detach().isnan() & m.ne(math.inf), math.nan)
-        top = rearrange(top, rows, layout).amax(dims).reshape(example(node).shape)
+        top = rearrange(m.detach(), rows, layout).amax(dims).reshape(example(node).shape)
         yield node, stored_like(top, example(node))
 
 
@@ -35,4 +33,6 @@ def share_beside(sinks: Tensor, m: Tensor, l: Tensor) -> Tensor:
 def _log_sum_exp(m: Tensor, l: Tensor) -> Tensor:
     """With eager's gradient, exp(score - lse), which on a row of fills does not sum to one."""
     lse = m + l.detach().log()
-    return lse + (l - l.detach()) * (m - lse).exp().nan_to_num() if l.requires_grad else lse
+    if l.requires_grad:
+        lse = lse + (l - l.detach()) * (m - lse).exp().nan_to_num()
+    return lse.masked_fill(m.eq(math.inf), math.inf)  # where l is NaN

@@ -44,6 +44,7 @@ def _repair_triton() -> None:
     _repair_scalars(interpreter)
     # These checks take a third of its time, and it then drops their results.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+    _vectorize_reductions(interpreter)
     _enlarge_reduction_blocks()
     _provide_libdevice(interpreter)
     _provide_nvidias_instructions(interpreter)
@@ -108,6 +109,30 @@ def _provide_nvidias_instructions(interpreter: Any) -> None:
     options = interpreter.interpreter_builder.options
     allowed = (*options.allowed_dot_input_precisions, "bf16x6")
     object.__setattr__(options, "allowed_dot_input_precisions", allowed)  # it is frozen
+
+
+def _vectorize_reductions(interpreter: Any) -> None:
+    """It would call a combining function that it does not know once for each element."""
+
+    def reduce_pairwise(self: Any, inputs: Any) -> list[Any]:
+        rank = inputs[0].handle.data.ndim
+        parts, axis = self.unravel(inputs, self.axis)
+        while (length := parts[0].handle.data.shape[axis]) > 1:  # a power of two
+            neighbours = [
+                self.to_tensor(x.handle.data.take(range(first, length, 2), axis), x.dtype)
+                for first in (0, 1)
+                for x in parts
+            ]
+            combined = self.combine_fn.fn(*neighbours)
+            parts = combined if isinstance(combined, tuple) else (combined,)
+        kept = (1,) * rank if self.axis is None else parts[0].handle.data.shape
+        shape = kept if self.keep_dims else parts[0].handle.data.squeeze(axis).shape
+        return [
+            self.to_tensor(x.handle.data.reshape(shape), like.dtype)
+            for x, like in zip(parts, inputs)
+        ]
+
+    interpreter.ReduceOps.generic_reduce = reduce_pairwise
 
 
 def _enlarge_reduction_blocks() -> None:

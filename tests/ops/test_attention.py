@@ -9,9 +9,11 @@ import torch_tiles
 from tests.helpers import (
     DEVICE,
     DTYPES,
+    NOT_FINITE,
     arange,
     assert_accurate,
     coin,
+    not_finite,
     observe,
     plain_attention,
     qkv,
@@ -214,6 +216,19 @@ def test_state_is_the_maximum_and_the_sum():
     logits = query @ key.mT * 0.3
     torch.testing.assert_close(state.m, logits.amax(-1))
     torch.testing.assert_close(state.lse, logits.logsumexp(-1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows, keys", [(70, 150), (1, 2100)])
+def test_the_state_of_rows_that_are_not_finite(rows, keys, dtype):
+    query, key, value = qkv(rows, keys, lead=(1, len(NOT_FINITE)), dtype=dtype)
+    query[..., 0] = 1.0
+    key[0, :, :, 0] = not_finite(keys)
+    out, state = attention(query, key, value, scale=0.3, return_state=True)
+    logits = query.float() @ key.float().mT * 0.3
+    torch.testing.assert_close(state.m, logits.amax(-1), equal_nan=True)
+    torch.testing.assert_close(state.lse.to(dtype), logits.logsumexp(-1).to(dtype), equal_nan=True)
+    assert torch.equal(out.isnan(), (logits.softmax(-1) @ value.float()).isnan())
 
 
 def test_shards_merge_in_values_and_gradients():

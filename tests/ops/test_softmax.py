@@ -4,7 +4,16 @@ from functools import partial
 import pytest
 import torch
 
-from tests.helpers import DEVICE, DTYPES, arange, assert_accurate, coin, plain_softmax, randn
+from tests.helpers import (
+    DEVICE,
+    DTYPES,
+    arange,
+    assert_accurate,
+    coin,
+    not_finite,
+    plain_softmax,
+    randn,
+)
 from torch_tiles import softmax, softmax_finish, softmax_tile
 
 pytestmark = pytest.mark.usefixtures("route")
@@ -106,6 +115,15 @@ def test_one_step(dtype, length):
     wanted = (scores - m_new[:, None]).exp()
     torch.testing.assert_close((probs, state.m, alpha), (wanted, m_new, (m - m_new).exp()))
     torch.testing.assert_close(state.l, l * alpha + wanted.sum(-1))
+
+
+@pytest.mark.parametrize("length", [20, 40000])
+def test_rows_that_are_not_finite(length):
+    close, scores = partial(torch.testing.assert_close, equal_nan=True), not_finite(length)
+    close(softmax(scores), scores.softmax(-1))
+    _, first, _ = softmax_tile(scores[:, :10])
+    for _, state, _ in (softmax_tile(scores), softmax_tile(scores[:, 10:], first)):
+        close((state.m, state.lse), (scores.amax(-1), scores.logsumexp(-1)))
 
 
 def test_a_row_with_nothing_visible():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from tests.helpers import DEVICE, arange, coin, qkv, randn
+from tests.helpers import DEVICE, arange, coin, not_finite, qkv, randn
 from tests.patterns.harness import assert_matches_eager, recognised, rewritten
 
 ROWS, KEYS = 20, 48
@@ -287,6 +287,16 @@ def test_a_maximum_that_is_stored_shows_a_nan():
     q, k, v = inputs(grad=False)
     k[0, 1, 3, 0] = math.nan
     assert outcome(f, q, k, v, randn(4)) == "score * 0.25 where k <= q"
+
+
+@pytest.mark.parametrize("reduction", [torch.amax, torch.logsumexp])
+def test_a_reduction_of_rows_that_are_not_finite(reduction):
+    def f(q, k, v, bias):
+        scores = q @ k.mT + bias[:, None]
+        return reduction(scores, -1), scores.softmax(-1) @ v
+
+    bias = not_finite(KEYS)
+    assert outcome(f, *inputs((1, len(bias)), grad=False), bias).startswith("score + bias[h, k]")
 
 
 def test_a_threshold_from_the_scores_themselves():

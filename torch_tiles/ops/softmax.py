@@ -29,7 +29,8 @@ class SoftmaxState(NamedTuple):
     def lse(self) -> Tensor:
         """The log of the sum of exponentials: -inf, with no gradient, for an empty row."""
         empty = self.l == 0
-        return (self.m + self.l.masked_fill(empty, 1.0).log()).masked_fill(empty, -math.inf)
+        l = self.l.masked_fill(empty | (self.m == math.inf), 1.0)  # an infinite score leaves it NaN
+        return (self.m + l.log()).masked_fill(empty, -math.inf)
 
 
 def softmax(

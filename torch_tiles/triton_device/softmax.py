@@ -7,6 +7,12 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """NaN if either is, as in PyTorch. `tl.max` would pass over it."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def weigh(x: tl.tensor, m: tl.tensor) -> tl.tensor:
     """exp(x - m), and 0 when both are -inf.
 
@@ -18,7 +24,7 @@ def weigh(x: tl.tensor, m: tl.tensor) -> tl.tensor:
 @triton.jit
 def step(scores: tl.tensor, m: tl.tensor, l: tl.tensor) -> tl.tuple:
     """Take in a tile. Returns its weights, the new state, and what rescales earlier tiles."""
-    m_new = tl.maximum(m, tl.max(scores, 1))
+    m_new = maximum(m, tl.reduce(scores, 1, maximum))
     weights = weigh(scores, m_new[:, None])
     alpha = weigh(m, m_new)
     return weights, m_new, l * alpha + tl.sum(weights, 1), alpha
@@ -27,7 +33,7 @@ def step(scores: tl.tensor, m: tl.tensor, l: tl.tensor) -> tl.tuple:
 @triton.jit
 def step_scaled(scores: tl.tensor, factor: tl.tensor, m: tl.tensor, l: tl.tensor) -> tl.tuple:
     """`step(scores * factor)` at one FMA an element, for scores that no fill or bias reaches."""
-    m_new = tl.maximum(m, tl.max(scores, 1) * factor)
+    m_new = maximum(m, tl.reduce(scores, 1, maximum) * factor)
     weights = tl.exp2(scores * (factor * LOG2E) - (m_new * LOG2E)[:, None])
     alpha = tl.exp2((m - m_new) * LOG2E)
     return weights, m_new, l * alpha + tl.sum(weights, 1), alpha
@@ -49,7 +55,7 @@ def merge(
     other_l: tl.tensor,
 ) -> tl.tuple:
     """The accumulator and state over two sets of keys together."""
-    m_new = tl.maximum(m, other_m)
+    m_new = maximum(m, other_m)
     alpha, beta = weigh(m, m_new), weigh(other_m, m_new)
     return acc * alpha[:, None] + other_acc * beta[:, None], m_new, l * alpha + other_l * beta
 

@@ -40,7 +40,7 @@ def chunk_states(
 ) -> tl.tuple:
     """Each chunk's own state: returns the maxima and writes the sums."""
     logits, at, _, chunk = _read_logits(scores, given, program, S)
-    m = tl.max(logits, 1, keep_dims=True)
+    m = tl.reduce(logits, 1, softmax.maximum, keep_dims=True)
     index = (at.b, at.h, at.q, chunk)
     views.write(sums, index, tl.sum(softmax.weigh(logits, m), 1, keep_dims=True), True)
     return m, index, at.q < scores.sizes[2]
@@ -74,8 +74,6 @@ def softmax_rows(
     if S.normalise:
         weights = softmax.finish(weights, l, False)
     else:
-        # `tl.max` passes over a NaN score, which only the sum then shows.
-        m = tl.where((l != l) & (m != float("inf")), l, m)
         views.write(new_state[0], row, m, chunk == 0)
         views.write(new_state[1], row, l, chunk == 0)
         views.write(new_state[2], row, alpha, chunk == 0)

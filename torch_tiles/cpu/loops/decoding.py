@@ -17,9 +17,9 @@ from torch_tiles.cpu.loops.lanes import (
     fill,
     is_null,
     lanes_of,
-    larger,
     largest,
     load,
+    maximum,
     null,
     padded,
     shift_of,
@@ -93,12 +93,13 @@ def _state_in(memory: Pointer, rows: int, stride: int) -> State:
 def _raise_maximum(state: State, row: int, m: float) -> float:
     """Rescale what the row has summed. Returns what to subtract from its scores from now on."""
     old = state.m[row]
-    if m > old:
+    m = maximum(m, old)
+    if m != old:
         alpha, acc = weigh(spread(old, state.m), m), state.acc + row * state.stride
         for i in range(0, state.stride, lanes_of(acc)):
             store(acc + i, load(acc + i) * alpha)
         state.m[row], state.l[row] = m, state.l[row] * largest(alpha)
-    return shift_of(larger(m, old))
+    return shift_of(m)
 
 
 @loop

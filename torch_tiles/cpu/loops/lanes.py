@@ -13,7 +13,7 @@ from torch_tiles.cpu.vector.memory import Pointer
 from torch_tiles.cpu.vector.values import Vector, constant, here
 from torch_tiles.score.expr import wide
 
-larger = vector_code(values.larger)
+maximum = vector_code(values.maximum)
 where = vector_code(values.where)
 
 
@@ -39,7 +39,7 @@ def spread(x: Vector, like: Pointer) -> Vector:
 
 @vector_code
 def largest(x: Vector) -> Vector:
-    return values.reduce(values.larger, x)
+    return values.reduce(values.maximum, x)
 
 
 @vector_code

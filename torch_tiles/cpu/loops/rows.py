@@ -11,8 +11,8 @@ from torch_tiles.cpu.loops.bridge import PointerType, loop
 from torch_tiles.cpu.loops.lanes import (
     is_null,
     lanes_of,
-    larger,
     load,
+    maximum,
     shift_of,
     spread,
     store,
@@ -86,8 +86,8 @@ def finish_rows(
         if not is_null(call.sinks.data):
             sinks = matrix_at(call.sinks, box.b, box.h, box.query + i, 0)
             sink = load(sinks.data, count, sinks.row_stride)
-            shift = shift_of(larger(sink, highest))
-            kept, highest = weigh(highest, shift), larger(sink, highest)
+            shift = shift_of(maximum(sink, highest))
+            kept, highest = weigh(highest, shift), maximum(sink, highest)
             total = total * kept + weigh(sink, shift)
         store(call.m + (start + i), highest, count)
         store(call.l + (start + i), total, count)

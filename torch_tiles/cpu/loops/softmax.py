@@ -85,8 +85,6 @@ def kernel(call: Call, program: Pointer, team: Team) -> None:
             if is_null(call.m):
                 factor = factor / (total if total != 0 else 1.0)
             else:
-                if total != total and m != math.inf:  # a NaN score, which `larger` passed over
-                    m, factor = total, factor * total
                 alpha = largest(weigh(old_m, shift_of(m)))
                 call.m[i], call.alpha[i] = m, alpha
                 call.l[i] = total if is_null(call.old_l) else call.old_l[i] * alpha + total

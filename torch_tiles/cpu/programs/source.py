@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from llvmlite import ir
 
 from torch_tiles.cpu.processor import Processor
-from torch_tiles.cpu.programs.frame import CallFrame, WordCounts, is_plain
+from torch_tiles.cpu.programs.frame import CallFrame, Lanes, WordCounts, is_plain
 from torch_tiles.cpu.programs.layout import Fault, Word
 from torch_tiles.cpu.vector.control import Variable, steps, when
-from torch_tiles.cpu.vector.memory import POINTER
+from torch_tiles.cpu.vector.memory import POINTER, Pointer
 from torch_tiles.cpu.vector.values import (
     I64,
     Vector,
@@ -34,16 +34,31 @@ Parts = tuple[tuple[Word, tuple[Expr, ...]], ...]
 
 def _scores(frame: CallFrame, roots: Sequence[Expr], along: Expr) -> None:
     """Rows of `source` and `target` are TILE apart. Lanes along the keys hold one query."""
+
+    def score_at(lanes: Lanes, row: Vector) -> Vector:
+        place = row * TILE + lanes.offset
+        (score,) = lanes.at(row, score=(frame.source + place).load(frame.lanes))
+        score = score if along is E.Q else where(lanes.real, score, -math.inf)
+        (frame.target + place).store(score)
+        return score
+
+    if along is E.K:
+        first = constant(0, torch.int64)
+        _raise_maxima(frame.extra, frame, (score_at(x, first) for x in frame.vectors(roots, along)))
+        return
     for lanes in frame.vectors(roots, along):
-        maxima = frame.extra + (lanes.offset if along is E.Q else 0)
-        highest = Variable(maxima.load(frame.lanes))
-        for row in steps(0, frame.counts[E.K] if along is E.Q else 1):
-            place = row * TILE + lanes.offset
-            (score,) = lanes.at(row, score=(frame.source + place).load(frame.lanes))
-            score = score if along is E.Q else where(lanes.real, score, -math.inf)
-            (frame.target + place).store(score)
-            highest.value = larger(score, highest.value)
-        maxima.store(highest.value)
+        scores = (score_at(lanes, row) for row in steps(0, frame.counts[E.K]))
+        _raise_maxima(frame.extra + lanes.offset, frame, scores)
+
+
+def _raise_maxima(maxima: Pointer, frame: CallFrame, scores: Iterator[Vector]) -> None:
+    """NaNs are noted apart, so that each step waits for one instruction of the step before."""
+    highest = Variable(maxima.load(frame.lanes))
+    any_nan = Variable(constant(False, torch.bool, frame.lanes))
+    for score in scores:
+        highest.value = larger(score, highest.value)
+        any_nan.value |= score != score
+    maxima.store(where(any_nan.value, math.nan, highest.value))
 
 
 def _weight(frame: CallFrame, roots: Sequence[Expr], along: Expr) -> None:

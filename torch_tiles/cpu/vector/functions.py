@@ -21,7 +21,8 @@ from torch_tiles.cpu.vector.values import (
     fma,
     here,
     intrinsic,
-    larger,
+    maximum,
+    minimum,
     smaller,
     where,
 )
@@ -138,10 +139,6 @@ def _shift(a: Vector, b: Vector) -> Vector:
     return (signed >> where((count < 0) | (count > last), last, count)).to(a.dtype)
 
 
-def _extreme(pick: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
-    return lambda a, b: where(a != a, a, pick(a, b))
-
-
 def _absolute(x: Vector) -> Vector:
     return intrinsic("fabs", x) if x.dtype.is_floating_point else where(x < 0, -x, x)
 
@@ -158,8 +155,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "floordiv": lambda a, b: _divided(a, b)[0],
     "mod": lambda a, b: _divided(a, b)[1],
     "shift": _shift,
-    "minimum": _extreme(smaller),
-    "maximum": _extreme(larger),
+    "minimum": minimum,
+    "maximum": maximum,
     "abs": _absolute,
     "round": functools.partial(intrinsic, "roundeven"),
     "rsqrt": lambda x: 1.0 / intrinsic("sqrt", x),

@@ -226,6 +226,15 @@ def smaller(a: Any, b: Any) -> Vector:
     return where(a < b, a, b)
 
 
+def maximum(a: Vector, b: Vector) -> Vector:
+    """NaN if either is."""
+    return where(a != a, a, larger(a, b))
+
+
+def minimum(a: Vector, b: Vector) -> Vector:
+    return where(a != a, a, smaller(a, b))
+
+
 def intrinsic(name: str, *operands: Any) -> Vector:
     first, *_ = values = alike(*operands)
     return Vector(call(f"llvm.{name}", first.ir.type, *(x.ir for x in values)), first.dtype)
