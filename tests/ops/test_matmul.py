@@ -44,6 +44,13 @@ def test_strided_operands_are_not_read_past():
     assert_accurate(plane_vec_matmul, plain, x[:, 3:205:2].normal_(), w[:, 1:102].normal_().T)
 
 
+@pytest.mark.parametrize("columns", [16, 70, 300])
+def test_rows_that_lie_whole_pages_apart(columns):
+    x, w = randn(70, 1024)[:, :200], randn(200, columns)
+    assert_accurate(plane_vec_matmul, plain, x, w)
+    assert torch.equal(split_k_relay(x, w, splits=2), split_k_relay(x.contiguous(), w, splits=2))
+
+
 def test_what_the_backward_does_not_need_may_be_written():
     x, w, bias = randn(3, 40, grad=True), randn(40, 9), randn(9)
     hidden = x * 2

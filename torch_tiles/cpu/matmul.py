@@ -56,7 +56,8 @@ def _plan(
         # Packing a panel is repaid by the rows that it meets, so a short x is packed, and not w.
         kernel, transposed = "matmul", along_k and height < min(width, _BLOCK // TILE // 2)
         height, width = (width, height) if transposed else (height, width)
-        in_place = (transposed or x.stride(3) == 1) and processor.host().multiplies(x.dtype)
+        apart, along = (w.mT if transposed else x).stride()[2:]
+        in_place = along == 1 and processor.host().reads_rows_in_place(x.dtype, apart, width)
         columns = _even_piece(width, TILE if in_place else _WIDEST, TILE)
         panels, down = count * ceil_div(width, columns), ceil_div(height, _BLOCK // columns)
         # Each block packs its own panels, so there are no more than give all workers as many.

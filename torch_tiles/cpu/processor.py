@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_tiles.score.tile_states import TILE
+
 LINE_BYTES = 64
+_PAGE_BYTES = 4096
 STRIP = 16  # queries that skip keys together: the float32 lanes of the widest vector
 FEW_ROWS = STRIP // 2  # would leave half of the lanes empty, so those run along the depth instead
 
@@ -43,6 +46,17 @@ class Processor(NamedTuple):
     def multiplies(self, dtype: torch.dtype) -> bool:
         """Without widening it first."""
         return dtype.itemsize > 2 or (dtype == torch.bfloat16 and self.has_bfloat16_dot)
+
+    def reads_rows_in_place(self, dtype: torch.dtype, stride: Any, columns: Any) -> Any:
+        """Whether a matmul's left operand needs no packing, for a result of so many columns.
+
+        Each register tile across a panel reads the rows again. Rows that lie whole pages apart
+        share the L1 cache's sets, and evict each other meanwhile.
+        """
+        span = self.register_tile[1] * self.lanes(dtype)
+        reads_once = (columns <= span) | (span >= TILE)
+        spread_out = (stride * dtype.itemsize) & (_PAGE_BYTES - 1) != 0
+        return (reads_once | spread_out) & self.multiplies(dtype)
 
     def has_matrix_units(self, dtype: torch.dtype) -> bool:
         """PyTorch's kernels may use them, and ours don't."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from torch_tiles.cpu.loops.blocked import (
     Call,
     DepthStep,
@@ -27,7 +25,7 @@ from torch_tiles.cpu.loops.matrices import (
 )
 from torch_tiles.cpu.loops.team import Team, allocate
 from torch_tiles.cpu.vector.memory import Pointer
-from torch_tiles.cpu.vector.values import Vector, constant, here
+from torch_tiles.cpu.vector.values import Vector, here
 from torch_tiles.score.tile_states import TILE
 
 __all__ = ["Call", "kernel", "types_of_call"]
@@ -35,8 +33,8 @@ _SLAB = 24  # rows between prefetches: whole register tiles of each height
 
 
 @vector_code
-def _multiplies(like: Pointer) -> Vector:
-    return constant(here.processor.multiplies(like.dtype), torch.bool)
+def _reads_in_place(a: Matrix, columns: Vector) -> Vector:
+    return here.processor.reads_rows_in_place(a.data.dtype, a.row_stride, columns)
 
 
 @loop
@@ -53,7 +51,7 @@ def _multiply(call: Call, scratch: tuple[Matrix, Pointer], sums: Pointer, step: 
     (a, b), (rows, columns, depth, adds) = operands_of(call, step), step[6:]
     left, panel = scratch
     each = per_word(panel)
-    is_operand = _multiplies(a.data) and a.column_stride == 1
+    is_operand = _reads_in_place(a, call.b.sizes[3]) and a.column_stride == 1
     if is_operand and depth % each == 0 and a.row_stride % each == 0:
         left = Matrix(viewed_like(a.data, panel), a.row_stride // each, 1)
     elif a.row_stride == 1:

@@ -54,11 +54,11 @@ def _scores(frame: CallFrame, roots: Sequence[Expr], along: Expr) -> None:
 def _raise_maxima(maxima: Pointer, frame: CallFrame, scores: Iterator[Vector]) -> None:
     """NaNs are noted apart, so that each step waits for one instruction of the step before."""
     highest = Variable(maxima.load(frame.lanes))
-    any_nan = Variable(constant(False, torch.bool, frame.lanes))
+    nans = Variable(constant(0, highest.value.dtype, frame.lanes))
     for score in scores:
         highest.value = larger(score, highest.value)
-        any_nan.value |= score != score
-    maxima.store(where(any_nan.value, math.nan, highest.value))
+        nans.value = where(score != score, score, nans.value)
+    maxima.store(highest.value + nans.value)
 
 
 def _weight(frame: CallFrame, roots: Sequence[Expr], along: Expr) -> None:
