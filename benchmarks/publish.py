@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import statistics
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -48,13 +47,10 @@ def main() -> None:
             ratios = [
                 r for case in cases if (r := tables.ratio(case, "stock", tables.clock_of(case)))
             ]
-            mean = statistics.geometric_mean(ratios)
+            means = tables.mean_ratios(cases, run)
+            mean, fastest = means["vs stock"], means["vs best peer"]
             panel.barh(row, mean - 1, left=1, color="#9ecae1")
             panel.plot(ratios, [row] * len(ratios), ".", color="#08519c")
-            fastest = statistics.geometric_mean(
-                tables.ratio(case, tables.fastest_peer(case), tables.clock_of(case))
-                for case in cases
-            )
             label = "against the fastest peer that was timed" if run is runs[0] and not row else ""
             panel.plot(fastest, row, "D", color="#e6550d", markersize=4, label=label)
             panel.annotate(f"{mean:.1f}x", (max(ratios), row), (6, -3), textcoords="offset points")

@@ -130,6 +130,10 @@ def _means(rows: list[dict[str, Any]]) -> dict[str, float]:
     }
 
 
+def mean_ratios(cases: list[dict[str, Any]], run: dict[str, Any]) -> dict[str, float]:
+    return _means([_row(case, run["ceilings"]) for case in cases])
+
+
 def _extent(values: list[float], form: str) -> str | None:
     ends = dict.fromkeys(format(end(values), form) for end in (min, max) if values)
     return " to ".join(ends) or None

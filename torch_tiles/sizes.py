@@ -9,7 +9,10 @@ import torch
 
 
 def hint(n: int | torch.SymInt) -> int:
-    """The value that a size had when it was traced, or a typical one if it depends on data."""
+    """The value that a size had when it was traced, or a typical one if it depends on data.
+
+    It adds no guard, so no result may depend on it.
+    """
     return n if isinstance(n, int) else int(n.node.hint or 4096)
 
 

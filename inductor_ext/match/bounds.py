@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
 from inductor_ext.match import axes
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
+from torch_tiles.sizes import known
 
 Range = tuple[int, int]  # both ends included
 

@@ -15,10 +15,11 @@ from inductor_ext.match.operands import AttentionOperand, trace_operand
 from inductor_ext.match.pointwise import Unsupported
 from inductor_ext.match.reader import Declined, Reader, Step, Value
 from inductor_ext.match.site import AttentionAxes, Pages, Site, assign_axes, with_frame
-from inductor_ext.match.state import example, traced
+from inductor_ext.match.state import example
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.program import MAX_DEPTH
+from torch_tiles.sizes import hint
 
 
 class _TableFollower(Follower):
@@ -164,4 +165,4 @@ def _is_copied(reader: Reader, source: AttentionOperand, site: Site) -> bool:
 
 
 def _numel(operand: AttentionOperand) -> int:
-    return math.prod(map(traced, example(operand.read.node).shape))
+    return math.prod(map(hint, example(operand.read.node).shape))

@@ -18,11 +18,6 @@ def example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def traced(size: int) -> int:
-    """Its value in the call that was traced. It adds no guard, so no result may depend on it."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
 def tensors_in(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 

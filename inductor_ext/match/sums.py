@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
 from inductor_ext.match import axes, pointwise
 from inductor_ext.match.axes import Dim, Layout
@@ -18,6 +17,7 @@ from torch_tiles.cpu.processor import FEW_ROWS
 from torch_tiles.score import expr as E
 from torch_tiles.score.expr import Expr
 from torch_tiles.score.masking import slope
+from torch_tiles.sizes import known
 
 
 class Addend(NamedTuple):

@@ -16,7 +16,8 @@ from inductor_ext.match import axes, pointwise
 from inductor_ext.match.indexing import TRIANGLES
 from inductor_ext.match.reader import Declined, Reader, Step, Value, describe_use
 from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import dependents_until, traced
+from inductor_ext.match.state import dependents_until
+from torch_tiles.sizes import hint
 
 PRODUCTS = ("bmm", "mm")
 _MOST_TERMS, _LONGEST = 4, 100
@@ -94,7 +95,7 @@ class Tails:
         carriers = [x for x in step.inputs if x in self._reached]
         is_sum = step.name in ("add", "sub") and len(set(carriers)) == 2
         if not is_sum:  # a smaller one is a factor, such as a router's gate for each head
-            carriers = [max(carriers, key=lambda x: traced(x.fake.numel()))]
+            carriers = [max(carriers, key=lambda x: hint(x.fake.numel()))]
         terms = []
         for x in carriers:
             for softmax, links in self._terms(x, step.node, depth - 1):

@@ -10,9 +10,10 @@ from inductor_ext.match.captures import Captures, Read
 from inductor_ext.match.reader import Declined, Reader, Step
 from inductor_ext.match.site import Site
 from inductor_ext.match.softmax import Softmax
-from inductor_ext.match.state import example, traced
+from inductor_ext.match.state import example
 from inductor_ext.match.tails import Link, Tail, ends_of, views_after
 from torch_tiles.score import expr as E
+from torch_tiles.sizes import hint
 
 _LARGEST_HEAD = 256  # wider, the products take the time, and BLAS is as quick at them
 
@@ -72,9 +73,9 @@ def is_attention(reader: Reader, captures: Captures, site: Site) -> bool:
     if any(not e.dtype.is_floating_point for e in square):  # a mask, or a distance
         return True
     rows, keys = frame.shape[2:]
-    widest = max(traced(axes.size_of(x)) for x in (frame.key_features, frame.value_features))
+    widest = max(hint(axes.size_of(x)) for x in (frame.key_features, frame.value_features))
     has_own_keys = example(site.key.read.node).dim() > 2 or axes.equal(rows, keys)
-    return has_own_keys and widest <= _LARGEST_HEAD and traced(keys) >= 2 * widest
+    return has_own_keys and widest <= _LARGEST_HEAD and hint(keys) >= 2 * widest
 
 
 def _is_gate(captures: Captures, load: E.Expr) -> bool:

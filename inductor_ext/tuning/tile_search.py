@@ -66,7 +66,10 @@ def fastest_tiles(
     def measure() -> dict[str, Any]:
         size = sum(math.prod(x.sizes) * x.dtype.itemsize for x in operands)
         copies = timing.copies_past_cache(size)
-        data = [[_stand_in(x, device, keys) for x in operands] for _ in range(copies)]
+        data = [
+            [choices.stand_in(x.sizes, x.strides, x.dtype, device, keys) for x in operands]
+            for _ in range(copies)
+        ]
         for name, x in inspect.signature(planner).bind(shipped, *args).arguments.items():
             for tensors in data if name in _FILLS and x else ():
                 tensors[x.slot].fill_(_FILLS[name])
@@ -93,10 +96,6 @@ def _at_position(symbolic: tuple[Any, ...], position: int) -> tuple[Any, ...]:
         return max(hint(x), position) if _symbols([x]) - sizes else _as_traced(x)
 
     return tree_map(value, symbolic, is_leaf=_is_operand)
-
-
-def _stand_in(x: Operand, device: torch.device, keys: int) -> Tensor:
-    return choices.stand_in(x.sizes, x.strides, x.dtype, device, keys)
 
 
 def _time(plan: Plan, data: list[list[Tensor]]) -> float:

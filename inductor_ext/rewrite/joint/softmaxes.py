@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.compat.dispatch import FEWEST_SOUND_SDPA_KEYS
 from inductor_ext.match.axes import equal
 from inductor_ext.rewrite.joint.nodes import call_before, retarget, value_of
+from torch_tiles.sizes import known
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
@@ -73,7 +73,7 @@ def _make_safe_to_fuse(softmax: Node, scores: _Scores) -> bool:
     if not _calls(total, aten.sum.dim_IntList):
         return True
     along_keys = [d % probs.dim() for d in total.args[1]] == [probs.dim() - 1]  # type: ignore[union-attr]
-    few_keys = probs.is_cpu and statically_known_true(probs.shape[-1] < FEWEST_SOUND_SDPA_KEYS)
+    few_keys = probs.is_cpu and known(probs.shape[-1] < FEWEST_SOUND_SDPA_KEYS)
     plain_scales = all(isinstance(x, int | float) and x != 0 for x in scores.scales)
     if not along_keys or few_keys or not plain_scales or not _keeps_heads_apart(scores.product):
         return False
