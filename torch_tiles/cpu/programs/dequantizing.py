@@ -160,7 +160,7 @@ class _AlongK(_Printer):
                 found += pair
             return found
 
-        return products.Column(read, lambda total: total * factor)
+        return products.Column(read, lambda total: total * factor, len(self.parameters))
 
     def _ahead(self) -> Vector:
         """To the same place in a later set of columns."""

@@ -21,7 +21,7 @@ from torch_tiles.score.expr import wide
 
 PAIRS = torch.int32
 _TALLEST = 8  # sums in flight that keep two multiply-add units busy; each row takes a pointer too
-DOT_COLUMNS = 4
+_DOT_ROWS = DOT_COLUMNS = 4
 
 
 class _BFloat(ir.Type):
@@ -187,6 +187,7 @@ class Column(NamedTuple):
     # (d, how many are left if that is less than a span) -> operand vectors, zero past the end
     read: Callable[[Vector, Vector | None], list[Vector]]
     finish: Callable[[Vector], Vector]  # of each lane's sum
+    held: int = 0  # registers that `read` keeps for this column
 
 
 def dot_columns(
@@ -209,16 +210,21 @@ def dot_columns(
     lanes, whole = here.processor.lanes(c.dtype), depth / span * span
     for left in steps(0, columns, DOT_COLUMNS):
         weights = [open_column(smaller(left + j, columns - 1)) for j in range(DOT_COLUMNS)]
-        for top, height in _in_pieces(rows, _descending(here.processor.registers // 8)):
-            sums = [[Variable(constant(0, c.dtype, lanes)) for _ in weights] for _ in range(height)]
+        for top, height in _in_pieces(rows, _descending(_DOT_ROWS)):
             inputs = [a + (top + i) * a_stride for i in range(height)]
-            for d in steps(0, whole, span):
-                _add_slice(sums, inputs, weights, d, None)
-            with when(whole < depth):
-                _add_slice(sums, inputs, weights, whole, depth - whole)
-            for i, row in enumerate(sums):
-                totals = [column.finish(x.value) for x, column in zip(row, weights)]
-                _store_sums(c + (top + i) * c_stride + left, totals, adds)
+            # Fewer columns, not fewer rows: each pass over a column converts its weights again.
+            fits = DOT_COLUMNS * (height + weights[0].held) <= here.processor.registers * 3 // 4
+            width = DOT_COLUMNS if fits else DOT_COLUMNS // 2
+            for first in range(0, DOT_COLUMNS, width):
+                own = weights[first : first + width]
+                sums = [[Variable(constant(0, c.dtype, lanes)) for _ in own] for _ in inputs]
+                for d in steps(0, whole, span):
+                    _add_slice(sums, inputs, own, d, None)
+                with when(whole < depth):
+                    _add_slice(sums, inputs, own, whole, depth - whole)
+                for i, row in enumerate(sums):
+                    totals = [column.finish(x.value) for x, column in zip(row, own)]
+                    _store_sums(c + (top + i) * c_stride + (left + first), totals, adds)
 
 
 def _add_slice(
