@@ -49,7 +49,7 @@ def softmax(rows: int, length: int) -> Contest:
         lambda x: torch_tiles.softmax(x, scale=0.125, mask=mask),
         plain,
         [(rows, length)],
-        stock=torch.compile(plain),
+        stock=torch.compile(plain, dynamic=False),
     )
     return found._replace(bytes=2 * found.bytes)
 
