@@ -30,7 +30,8 @@ def test_autograd():
 
 
 def test_profiling():
-    with torch.profiler.profile() as profile, compat.profiled_as("a region"):
+    on_cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=on_cpu) as profile, compat.profiled_as("a region"):
         X.sin()
     assert [x.name for x in profile.events()[0].cpu_children] == ["aten::sin"]
     assert profile.events()[0].name == "a region"
