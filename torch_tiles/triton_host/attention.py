@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
+from torch_tiles.arguments import JvpArguments
 from torch_tiles.score.program import parse
 from torch_tiles.sizes import ceil_div, hint, known
 from torch_tiles.triton_device.attention import attention
@@ -72,29 +75,10 @@ def plan_attention(
     plan.launches.append(step.launch(attention, args, boxes * runs, out, (m, l, *tangents[3:])))
 
 
-def plan_attention_jvp(
-    plan: Plan,
-    outputs: tuple[Operand, ...],
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    program: str,
-    captures: tuple[Operand, ...],
-    sizes: tuple[int, ...],
-    states: Operand | None,
-    sinks: Operand | None,
-    token_major: bool,
-    d_query: Operand,
-    d_key: Operand,
-    d_value: Operand,
-    tangent_slots: tuple[int, ...],
-) -> None:
-    out, m, l, d_out, d_lse = outputs
-    plan_attention(
-        plan, (out, m, l), query, key, value, program, captures, sizes, states, sinks, token_major,
-        exact_state=True, tangents=(d_query, d_key, d_value, d_out, d_lse),
-        tangent_slots=tangent_slots,
-    )  # fmt: skip
+def plan_attention_jvp(plan: Plan, outputs: Any, *args: Any) -> None:
+    a, (out, m, l, d_out, d_lse) = JvpArguments(*args), outputs
+    tangents = a.d_query, a.d_key, a.d_value, d_out, d_lse
+    plan_attention(plan, (out, m, l), *a.without_tangents(), tangents, a.tangent_slots)
 
 
 def _heads_per_tile(site: AttentionInputs) -> int:
