@@ -139,7 +139,7 @@ def _lower(op: Any, fallback: Any, *args: Any) -> Any:
     device, nodes = tensors[0].device, dict(enumerate(inputs))
     plan = Plan(target, tf32_allowed(), len(inputs) + len(outputs))
     if config.max_autotune and timing.may_decide(device):
-        plan.tuned = fastest_tiles(implementation.planner, (outputs, *operands), target, device)
+        plan.tuned = fastest_tiles(op, (outputs, *operands), target, device)
     implementation.planner(plan, outputs, *operands)
 
     produced = {launch.result.slot for launch in plan.launches} | {t.slot for _, t in plan.totals}

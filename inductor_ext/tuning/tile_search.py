@@ -6,9 +6,7 @@ Tile sizes shape a plan's buffers and its other launches, so whole plans are tim
 from __future__ import annotations
 
 import functools
-import inspect
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +15,8 @@ from triton.runtime.errors import OutOfResources
 
 from inductor_ext.compat.dispatch import tree_leaves, tree_map
 from inductor_ext.tuning import choices, timing
-from torch_tiles.compat import tf32_allowed
+from torch_tiles.compat import schema_of, tf32_allowed
+from torch_tiles.ops.library import implementations
 from torch_tiles.score.tile_states import FULL
 from torch_tiles.sizes import hint
 from torch_tiles.triton_host import eager
@@ -44,9 +43,10 @@ def _symbols(numbers: Any) -> set[Any]:
 
 
 def fastest_tiles(
-    planner: Callable[..., None], symbolic: tuple[Any, ...], target: Target, device: torch.device
+    op: Any, symbolic: tuple[Any, ...], target: Target, device: torch.device
 ) -> dict[str, Any]:
     """For `Plan.tuned`. Each kind of launch is searched in turn. `symbolic[0]` are the outputs."""
+    planner = implementations[op].planner
     args = tree_map(_as_traced, symbolic, is_leaf=_is_operand)
     operands = sorted(filter(_is_operand, tree_leaves(args, is_leaf=_is_operand)))
 
@@ -70,9 +70,9 @@ def fastest_tiles(
             [choices.stand_in(x.sizes, x.strides, x.dtype, device, keys) for x in operands]
             for _ in range(copies)
         ]
-        for name, x in inspect.signature(planner).bind(shipped, *args).arguments.items():
-            for tensors in data if name in _FILLS and x else ():
-                tensors[x.slot].fill_(_FILLS[name])
+        for argument, x in zip(schema_of(op).arguments, args[1:]):
+            for tensors in data if argument.name in _FILLS and x else ():
+                tensors[x.slot].fill_(_FILLS[argument.name])
         outputs = [data[0][x.slot] for x in args[0]]
         best: dict[str, Any] = {}
         to_beat, wanted = _time(planned(best), data), [x.clone() for x in outputs]
